@@ -1,0 +1,1 @@
+//! The graph representation behind cuweft.

@@ -1,0 +1,1 @@
+//! The graph optimizer of cuweft.

@@ -1,0 +1,1 @@
+//! PTX parsing, analysis and rewriting for cuweft.
