@@ -1,0 +1,1 @@
+//! Benchmarks of cuweft beside direct driver calls.
