@@ -1,7 +1,19 @@
 //! Maintenance tasks, run as `cargo xtask TASK`. Each task has a file of its own.
 
+#[cfg(feature = "bindings")]
+mod bindings;
 mod ptx;
 mod tools;
+
+/// Without its feature, the task runs itself again with it.
+#[cfg(not(feature = "bindings"))]
+mod bindings {
+    pub(crate) fn run() -> anyhow::Result<()> {
+        let mut cargo = std::process::Command::new(env!("CARGO"));
+        cargo.args("run --package xtask --features bindings -- bindings".split(' '));
+        crate::tools::output(&mut cargo).map(drop)
+    }
+}
 
 use clap::Parser;
 
@@ -9,12 +21,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Regenerate the driver and NVRTC declarations from the CUDA 13.0 headers
+    Bindings,
     /// Regenerate the PTX that is checked in beside each CUDA C++ file
     Ptx(ptx::Options),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Bindings => bindings::run(),
         Task::Ptx(options) => ptx::run(&options),
     }
 }

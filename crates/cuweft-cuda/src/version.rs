@@ -1,0 +1,31 @@
+use std::fmt;
+
+/// A CUDA release, such as 12.4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version {
+    /// The 12 of 12.4.
+    pub major: u32,
+    /// The 4 of 12.4.
+    pub minor: u32,
+}
+
+impl Version {
+    /// The oldest driver that cuweft runs on.
+    pub const MINIMUM: Self = Self::new(12, 4);
+
+    /// The release `major.minor`.
+    pub const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor }
+    }
+
+    /// Decodes the driver's form, in which 12.4 is 12040.
+    pub(crate) fn from_driver(encoded: u32) -> Self {
+        Self::new(encoded / 1000, encoded % 1000 / 10)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
