@@ -1,6 +1,6 @@
-// Elementwise operations on f32, a thread per element.
+// Operations on vectors of f32: a thread per element, except in `sum`.
 
-__device__ inline int element() { return blockIdx.x * blockDim.x + threadIdx.x; }
+#include "common.cuh"
 
 extern "C" __global__ void add(float* out, const float* x, const float* y, int n) {
     int i = element();
@@ -60,4 +60,28 @@ extern "C" __global__ void sigmoid(float* out, const float* x, int n) {
 extern "C" __global__ void hyperbolic_tangent(float* out, const float* x, int n) {
     int i = element();
     if (i < n) out[i] = tanhf(x[i]);
+}
+
+extern "C" __global__ void exponential(float* out, const float* x, int n) {
+    int i = element();
+    if (i < n) out[i] = expf(x[i]);
+}
+
+extern "C" __global__ void divide(float* out, const float* x, const float* divisor, int n) {
+    int i = element();
+    if (i < n) out[i] = x[i] / *divisor;
+}
+
+// Mixes each element with one that another block wrote, so that successive calls cannot fuse.
+extern "C" __global__ void blend(float* out, const float* x, float weight, int shift, int n) {
+    int i = element();
+    if (i < n) out[i] = weight * x[i] + (1.0f - weight) * x[(i + shift) % n];
+}
+
+// One sum for each block.
+extern "C" __global__ void sum(float* sums, const float* x, int n) {
+    float value = 0.0f;
+    for (int i = element(); i < n; i += gridDim.x * blockDim.x) value += x[i];
+    value = block_reduce<Sum>(value);
+    if (threadIdx.x == 0) sums[blockIdx.x] = value;
 }
