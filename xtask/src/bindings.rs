@@ -4,11 +4,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use bindgen::{Builder, EnumVariation};
 
-use crate::tools::{cuda_home, workspace};
+use crate::tools::{cuda_home, output, workspace};
 
 /// One shared library, and the part of its header that the back end uses.
 struct Library {
@@ -103,7 +104,9 @@ pub(crate) fn run() -> Result<()> {
         let table = format!("{BANNER}use super::sys::*;\n\nfunction_table! {{{functions}");
         fs::write(folder.join("table.rs"), table)?;
     }
-    Ok(())
+    // bindgen formats in an older edition's style.
+    let mut format = Command::new(env!("CARGO"));
+    output(format.args(["fmt", "--package", "cuweft-cuda"])).map(drop)
 }
 
 impl Library {
