@@ -1,0 +1,3 @@
+//! Parsing, printing and decoding, from the outside.
+
+mod syntax;
