@@ -1,0 +1,144 @@
+//! A kernel launch.
+
+use crate::{Condition, Kernel, Object, View};
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Blocks along x, y and z.
+    pub grid: [u32; 3],
+    /// Threads per block along x, y and z.
+    pub block: [u32; 3],
+    /// Dynamic shared memory per block.
+    pub shared_bytes: u32,
+}
+
+impl Shape {
+    /// The number of blocks.
+    pub fn blocks(&self) -> u64 {
+        volume(self.grid)
+    }
+
+    /// The number of threads in a block.
+    pub fn threads_per_block(&self) -> u64 {
+        volume(self.block)
+    }
+}
+
+pub(crate) fn volume(extent: [u32; 3]) -> u64 {
+    (extent.into_iter()).fold(1, |product, side| product.saturating_mul(side.into()))
+}
+
+/// How the blocks of a cluster are spread over multiprocessors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ClusterPolicy {
+    /// Over as many as possible.
+    Spread,
+    /// Wherever the hardware finds room.
+    LoadBalancing,
+}
+
+/// How a kernel would like on-chip memory split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CachePreference {
+    /// Mostly shared memory.
+    Shared,
+    /// Mostly first-level cache.
+    L1,
+    /// Half each.
+    Equal,
+}
+
+/// Memory that a kernel would like kept in the second-level cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AccessWindow {
+    /// The memory.
+    pub view: View,
+    /// The share of accesses, in percent, that persist; the others stream.
+    pub persisting_percent: u8,
+}
+
+/// How a kernel is launched, beyond its shape.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    /// Blocks per cluster along x, y and z.
+    pub cluster: Option<[u32; 3]>,
+    /// Where the blocks of a cluster go.
+    pub cluster_policy: Option<ClusterPolicy>,
+    /// Whether all blocks are resident together, so that the grid can synchronize.
+    pub cooperative: bool,
+    /// The scheduling priority; lower numbers run first.
+    pub priority: Option<i32>,
+    /// The split between shared memory and cache.
+    pub cache: Option<CachePreference>,
+    /// Memory to keep in the second-level cache.
+    pub access_window: Option<Box<AccessWindow>>,
+}
+
+/// What an eight-byte argument word stands for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// The address of a view.
+    View(View),
+    /// The handle of a condition.
+    Condition(Condition),
+    /// The handle of a texture or surface. The argument bytes already hold it.
+    Object {
+        /// The texture or surface.
+        object: Object,
+        /// The memory behind it.
+        view: View,
+    },
+}
+
+/// An argument word that refers to a resource.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reference {
+    /// The word's offset among the argument bytes.
+    pub at: u32,
+    /// What it stands for.
+    pub target: Target,
+}
+
+/// A kernel with everything that one run of it takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// The kernel.
+    pub kernel: Kernel,
+    /// Its size.
+    pub shape: Shape,
+    /// Its attributes.
+    pub attributes: Attributes,
+    /// The arguments in the kernel's layout. Words that refer to views or conditions are zero.
+    pub arguments: Vec<u8>,
+    /// The words that refer to resources, by rising offset.
+    pub references: Vec<Reference>,
+}
+
+impl Launch {
+    /// Replaces `packed` with the argument bytes that the kernel receives.
+    pub fn pack(
+        &self,
+        packed: &mut Vec<u8>,
+        mut address_of: impl FnMut(&View) -> u64,
+        mut handle_of: impl FnMut(&Condition) -> u64,
+    ) {
+        packed.clone_from(&self.arguments);
+        for Reference { at, target } in &self.references {
+            let word = match target {
+                Target::View(view) => address_of(view),
+                Target::Condition(condition) => handle_of(condition),
+                Target::Object { .. } => continue,
+            };
+            packed[*at as usize..][..8].copy_from_slice(&word.to_le_bytes());
+        }
+    }
+
+    /// The conditions that the kernel is given.
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        (self.references.iter()).filter_map(|reference| match &reference.target {
+            Target::Condition(condition) => Some(condition),
+            Target::View(_) | Target::Object { .. } => None,
+        })
+    }
+}

@@ -1,0 +1,251 @@
+//! The rules that a graph must keep.
+//!
+//! Three levels, each checked as early as it can be:
+//!
+//! 1. [`op`]: an op on its own. Shapes, sizes, bounds, overlaps, alignment, devices.
+//! 2. [`placement`] and [`edge`]: an op in its body, an edge between its ends.
+//! 3. [`Verified::new`]: the whole graph. No cycle; one node tests each condition; every use of a
+//!    graph buffer lies between its alloc and its free; one back end runs everything.
+//!
+//! Not checked here: what a kernel does with its memory, and so races. Those need footprints.
+
+mod lifetimes;
+mod ops;
+mod problem;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    Addresses, BodyId, Conditional, DeviceInfo, DeviceKind, EdgeKind, Graph, MemoryKind, Node,
+    NodeId, Op, OpKind, Order, Test,
+};
+
+pub use lifetimes::{Lifetime, Lifetimes};
+pub use ops::{MAX_FILL_ELEMENT_BYTES, MAX_MEMORY_OPS, launch_limits, op};
+pub use problem::{Invalid, Problem};
+
+/// How deep bodies may nest.
+pub const MAX_DEPTH: usize = 128;
+
+/// The most bodies that a switch may have.
+pub const MAX_SWITCH_BODIES: usize = 65_536;
+
+/// Checks that `op` may stand in `body`.
+pub fn placement(graph: &Graph, body: BodyId, op: &Op) -> Result<(), Problem> {
+    let mut undeclared = false;
+    op.for_each_condition(|condition| {
+        let outer = graph.owners(body).map(|owner| graph.body_of(owner));
+        let mut scopes = std::iter::once(body).chain(outer);
+        // From the back, since a condition is mostly used right after it is declared.
+        undeclared |= !scopes.any(|scope| {
+            graph
+                .body(scope)
+                .conditions
+                .iter()
+                .rfind(|declared| *declared == condition)
+                .is_some()
+        });
+    });
+    if undeclared {
+        return Err(Problem::ForeignCondition);
+    }
+    if !op.bodies().is_empty() && graph.owners(body).count() >= MAX_DEPTH {
+        return Err(Problem::TooDeep);
+    }
+    graph
+        .owners(body)
+        .try_for_each(|owner| match &graph[owner].op {
+            Op::Conditional(conditional) => in_conditional_body(op, conditional),
+            _ => Ok(()),
+        })
+}
+
+fn in_conditional_body(op: &Op, conditional: &Conditional) -> Result<(), Problem> {
+    match op {
+        Op::Empty | Op::Kernel(_) | Op::Child(_) | Op::Conditional(_) | Op::Alloc(_) => {}
+        Op::Free(buffer) if buffer.is_graph_buffer() => {}
+        Op::Copy(_) | Op::Fill(_) => {
+            let mut refused = None;
+            op.for_each_view(|view, _| {
+                if matches!(view.buffer.kind, MemoryKind::Managed | MemoryKind::Array) {
+                    refused = Some(view.buffer.to_string());
+                }
+            });
+            if let Some(buffer) = refused {
+                return Err(Problem::MemoryNotAllowedInBody { buffer });
+            }
+        }
+        Op::Free(_)
+        | Op::Host(_)
+        | Op::RecordEvent(_)
+        | Op::WaitEvent(_)
+        | Op::SignalSemaphores(_)
+        | Op::WaitSemaphores(_)
+        | Op::MemoryOps(_)
+        | Op::Foreign(_) => return Err(Problem::NotAllowedInBody),
+    }
+    match op.device() {
+        Some(device) if device != conditional.device => Err(Problem::BodyOnTwoDevices {
+            body: conditional.device,
+            node: device,
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// Checks that an edge of this kind may join nodes of these kinds.
+pub fn edge(from: OpKind, kind: EdgeKind, to: OpKind) -> Result<(), Problem> {
+    let allowed = match kind {
+        EdgeKind::Full => true,
+        EdgeKind::LaunchOrder | EdgeKind::Programmatic | EdgeKind::ProgrammaticAtStart => {
+            from == OpKind::Kernel && to == OpKind::Kernel
+        }
+    };
+    allowed
+        .then_some(())
+        .ok_or(Problem::EdgeNeedsKernels { kind, from, to })
+}
+
+/// Checks that the device can run the op.
+pub fn on_device(op: &Op, device: &DeviceInfo) -> Result<(), Problem> {
+    match op {
+        Op::Kernel(launch) => launch_limits(launch, device),
+        _ => Ok(()),
+    }
+}
+
+/// Checks that a graph may be launched from a kernel.
+pub fn device_launchable(graph: &Graph) -> Result<(), Invalid> {
+    let mut first_device = None;
+    for (id, node) in graph.nodes() {
+        let device = node.op.device();
+        first_device = first_device.or(device);
+        let allowed = matches!(
+            node.op,
+            Op::Empty | Op::Kernel(_) | Op::Copy(_) | Op::Fill(_)
+        );
+        if !allowed || device.is_some_and(|device| Some(device) != first_device) {
+            return Err(Problem::NotDeviceLaunchable.at(graph.name_of(id)));
+        }
+    }
+    Ok(())
+}
+
+/// A graph without child nodes that keeps every whole-graph rule, and its order.
+#[derive(Clone)]
+pub struct Verified {
+    graph: Graph,
+    order: Order,
+}
+
+impl Deref for Verified {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl Verified {
+    /// Checks a graph whose ops have each passed [`op`], to run on one back end.
+    pub fn new(graph: Graph, back_end: DeviceKind) -> Result<Self, Invalid> {
+        Self::placed(graph, back_end, &Addresses::default())
+    }
+
+    /// Checks a plan, in which graph buffers that have an address need no alloc or free node.
+    pub fn placed(
+        graph: Graph,
+        back_end: DeviceKind,
+        addresses: &Addresses,
+    ) -> Result<Self, Invalid> {
+        let order = Order::of(&graph).map_err(|cycle| {
+            let through = cycle[1..]
+                .iter()
+                .take(8)
+                .map(|&id| graph.name_of(id))
+                .collect();
+            Problem::Cycle { through }.at(graph.name_of(cycle[0]))
+        })?;
+        let verified = Self { graph, order };
+        verified.check_nodes(back_end)?;
+        Lifetimes::of(&verified, addresses)?.check(&verified)?;
+        Ok(verified)
+    }
+
+    fn check_nodes(&self, back_end: DeviceKind) -> Result<(), Invalid> {
+        let mut testers = FxHashMap::default();
+        for (id, node) in self.nodes() {
+            let refuse = |problem: Problem| problem.at(self.name_of(id));
+            placement(self, self.body_of(id), &node.op).map_err(refuse)?;
+            on_back_end(&node.op, back_end).map_err(refuse)?;
+            for input in self
+                .inputs(id)
+                .iter()
+                .filter(|input| input.kind != EdgeKind::Full)
+            {
+                edge(self[input.from].op.kind(), input.kind, node.op.kind()).map_err(refuse)?;
+            }
+            if let Op::Conditional(Conditional {
+                test: Test::Condition(condition),
+                ..
+            }) = &node.op
+                && let Some(other) = testers.insert(condition, id)
+            {
+                let other = Box::new(self.name_of(other));
+                return Err(refuse(Problem::ConditionTestedTwice { other }));
+            }
+        }
+        for (id, node) in self.nodes() {
+            let Op::Kernel(launch) = &node.op else {
+                continue;
+            };
+            for condition in launch.conditions() {
+                let problem = match testers.get(condition) {
+                    None => Problem::ConditionNeverTested,
+                    Some(&tester) if self[tester].op.device() != node.op.device() => {
+                        Problem::ConditionOnOtherDevice
+                    }
+                    Some(_) => continue,
+                };
+                return Err(problem.at(self.name_of(id)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The order of its bodies.
+    pub fn order(&self) -> &Order {
+        &self.order
+    }
+
+    /// Puts another node in a node's place and returns the old one. The caller has checked the new
+    /// op, which is of the same kind and has no other bodies, conditions or graph buffers.
+    pub fn replace(&mut self, id: NodeId, node: Arc<Node>) -> Arc<Node> {
+        self.graph.replace(id, node)
+    }
+
+    /// The graph, to edit it.
+    pub fn into_graph(self) -> Graph {
+        self.graph
+    }
+}
+
+/// Checks that everything that the op refers to belongs to one back end.
+pub fn on_back_end(op: &Op, back_end: DeviceKind) -> Result<(), Problem> {
+    let device = match op {
+        Op::WaitEvent(event) => Some(event.device),
+        _ => op.device(),
+    };
+    let mut stray = device.filter(|device| device.kind != back_end);
+    if matches!(op, Op::Host(_)) {
+        op.for_each_view(|view, _| {
+            if view.buffer.device.kind != back_end {
+                stray = Some(view.buffer.device);
+            }
+        });
+    }
+    stray.map_or(Ok(()), |device| Err(Problem::OtherBackEnd { device }))
+}
