@@ -1,0 +1,32 @@
+//! What can go wrong in a back end.
+
+use cuweft_ir::NodeId;
+
+/// The result of a back end's call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What can go wrong in a back end. Each message is complete in itself.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The device, or a library that it needs, is not there.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The device or its driver cannot do this.
+    #[error("{0}")]
+    Unsupported(String),
+    /// There is not enough memory.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// Code was refused.
+    #[error("{0}")]
+    Compile(String),
+    /// Work failed while it ran.
+    #[error("{0}")]
+    Fault(String),
+    /// A call into the driver failed.
+    #[error("{0}")]
+    Driver(String),
+    /// Lowering one node of a plan failed.
+    #[error("{1}")]
+    AtNode(NodeId, Box<Error>),
+}
