@@ -1,0 +1,86 @@
+//! What the optimizer is allowed to do.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// How hard the optimizer works. Every level gives the same bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Level {
+    /// The graph runs as written.
+    None,
+    /// Dead work and needless edges are removed; no kernel is rewritten.
+    Basic,
+    /// Every pass runs where the cost model expects a gain.
+    #[default]
+    Balanced,
+    /// As `Balanced`, spending more time on compiling.
+    Aggressive,
+}
+
+/// A rewrite that can be switched off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// Joins kernels whose dependence stays within a thread or a block.
+    Fuse,
+    /// Starts a kernel while the one before it finishes.
+    Overlap,
+}
+
+impl Level {
+    /// Every level.
+    pub const ALL: [Level; 4] = [Self::None, Self::Basic, Self::Balanced, Self::Aggressive];
+}
+
+impl Pass {
+    /// Every pass.
+    pub const ALL: [Pass; 2] = [Self::Fuse, Self::Overlap];
+}
+
+/// A name that is no level or pass.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{given:?} is not one of {known}")]
+pub struct UnknownName {
+    given: String,
+    known: String,
+}
+
+macro_rules! named_in_lower_case {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&format!("{self:?}").to_lowercase())
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = UnknownName;
+
+            fn from_str(given: &str) -> Result<Self, UnknownName> {
+                let known = Self::ALL.map(|one| one.to_string());
+                match known.iter().position(|name| name.eq_ignore_ascii_case(given)) {
+                    Some(index) => Ok(Self::ALL[index]),
+                    None => Err(UnknownName { given: given.into(), known: known.join(", ") }),
+                }
+            }
+        }
+    )*};
+}
+
+named_in_lower_case!(Level, Pass);
+
+/// What the optimizer is allowed to do.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    /// How hard it works.
+    pub level: Level,
+    /// The passes that are switched off.
+    pub disabled: Vec<Pass>,
+    /// The architecture to plan for, as in `sm_90`, if lower than the device's.
+    pub architecture: Option<u32>,
+    /// A graph with more nodes than this runs as written.
+    pub max_nodes: Option<usize>,
+    /// The most written kernels in one generated kernel.
+    pub max_fused: Option<usize>,
+    /// The least share of its time, from 0 to 1, that a fusion must be expected to save.
+    pub min_benefit: f64,
+}
