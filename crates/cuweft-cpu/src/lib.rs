@@ -1,1 +1,3 @@
 //! The CPU back end of cuweft.
+
+pub mod memory;

@@ -1,0 +1,233 @@
+//! Device memory: one address space for the process, with every access checked.
+
+mod bytes;
+mod space;
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub(crate) use bytes::Bytes;
+pub(crate) use space::{Region, find};
+
+/// Copies and fills move this many bytes at a time.
+const CHUNK: usize = 2048;
+
+/// Zeroed device memory, aligned to 256 bytes and freed on drop.
+#[derive(Debug)]
+pub struct Allocation(Arc<Region>);
+
+/// The host has no room for an allocation.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("out of memory allocating {bytes} bytes for `{name}`")]
+pub struct OutOfMemory {
+    /// The size asked for.
+    pub bytes: usize,
+    /// The name that the allocation would have had.
+    pub name: String,
+}
+
+/// An access that no allocation allows.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct AccessError {
+    /// What is wrong with it.
+    pub violation: Violation,
+    /// Its first byte.
+    pub address: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// The buffer that it was evidently meant for.
+    pub place: Option<Place>,
+}
+
+/// The ways in which an access can be wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Violation {
+    /// Some of it lies outside the buffer.
+    OutOfBounds,
+    /// The buffer has been freed.
+    AfterFree,
+    /// The address is no multiple of the size.
+    Misaligned,
+}
+
+/// A byte's position relative to a buffer or variable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The buffer's name.
+    pub buffer: String,
+    /// The buffer's length in bytes.
+    pub size: u64,
+    /// Bytes from the buffer's start.
+    pub offset: i64,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "offset {} of `{}` ({} bytes)",
+            self.offset, self.buffer, self.size
+        )
+    }
+}
+
+impl fmt::Display for AccessError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = match self.violation {
+            Violation::OutOfBounds => "out-of-bounds access",
+            Violation::AfterFree => "use after free",
+            Violation::Misaligned => "misaligned access",
+        };
+        write!(f, "{what}: {} bytes at ", self.bytes)?;
+        match &self.place {
+            Some(place) => place.fmt(f),
+            None => write!(f, "address {:#x}, which is in no buffer", self.address),
+        }
+    }
+}
+
+impl Allocation {
+    /// Allocates `bytes` bytes, which may be none. Faults refer to them by `name`.
+    pub fn new(bytes: usize, name: &str) -> Result<Self, OutOfMemory> {
+        let memory = Bytes::new(bytes).ok_or_else(|| OutOfMemory {
+            bytes,
+            name: name.into(),
+        })?;
+        Ok(Self(space::insert(name, memory)))
+    }
+
+    /// The device address of the first byte. It is not a host pointer.
+    pub fn address(&self) -> u64 {
+        self.0.extent.address
+    }
+
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.0.bytes.len()
+    }
+
+    /// The host's view of the first byte: aligned to 256 bytes, and valid for reading and writing
+    /// [`size`](Self::size) bytes while `self` lives and no device work conflicts.
+    pub fn host_pointer(&self) -> NonNull<u8> {
+        self.0.bytes.start()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        space::remove(&self.0.extent);
+    }
+}
+
+/// The allocation that holds a range, and the range's offset in it. An empty range needs none.
+fn locate(address: u64, len: usize) -> Result<Option<(Arc<Region>, usize)>, AccessError> {
+    if len == 0 {
+        return Ok(None);
+    }
+    let region = find(address, len as u64)?;
+    let offset = (address - region.extent.address) as usize;
+    Ok(Some((region, offset)))
+}
+
+/// Copies device memory at `address` into `out`.
+pub fn read(address: u64, out: &mut [u8]) -> Result<(), AccessError> {
+    if let Some((region, offset)) = locate(address, out.len())? {
+        region.bytes.read(offset, out);
+    }
+    Ok(())
+}
+
+/// Copies `data` into device memory at `address`.
+pub fn write(address: u64, data: &[u8]) -> Result<(), AccessError> {
+    if let Some((region, offset)) = locate(address, data.len())? {
+        region.bytes.write(offset, data);
+    }
+    Ok(())
+}
+
+/// Copies `len` bytes within device memory. The ranges may overlap.
+pub fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError> {
+    let Some(((to, to_offset), (from, from_offset))) =
+        locate(destination, len)?.zip(locate(source, len)?)
+    else {
+        return Ok(());
+    };
+    let mut buffer = [0; CHUNK];
+    let chunks = len.div_ceil(CHUNK);
+    let backwards = destination.wrapping_sub(source) < len as u64;
+    for i in 0..chunks {
+        let start = CHUNK * if backwards { chunks - 1 - i } else { i };
+        let chunk = &mut buffer[..CHUNK.min(len - start)];
+        from.bytes.read(from_offset + start, chunk);
+        to.bytes.write(to_offset + start, chunk);
+    }
+    Ok(())
+}
+
+/// Writes `pattern` `count` times over, starting at `address`.
+pub fn fill(address: u64, pattern: &[u8], count: usize) -> Result<(), AccessError> {
+    let len = pattern.len().saturating_mul(count);
+    if let Some((region, offset)) = locate(address, len)? {
+        let chunk = pattern.repeat(CHUNK.div_ceil(pattern.len()).min(count));
+        for start in (0..len).step_by(chunk.len()) {
+            region
+                .bytes
+                .write(offset + start, &chunk[..chunk.len().min(len - start)]);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn contents(allocation: &Allocation) -> Vec<u8> {
+        let mut bytes = vec![0; allocation.size()];
+        read(allocation.address(), &mut bytes).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn copies_and_fills_match_a_vector_at_any_alignment() {
+        let memory = Allocation::new(9001, "x").unwrap();
+        let mut model: Vec<u8> = (0..9001u32).map(|i| (i % 251) as u8).collect();
+        write(memory.address(), &model).unwrap();
+        for (to, from, len) in [(3, 0, 8000), (1, 14, 5001), (8999, 2, 2), (9, 17, 3)] {
+            copy(
+                memory.address() + to as u64,
+                memory.address() + from as u64,
+                len,
+            )
+            .unwrap();
+            model.copy_within(from..from + len, to);
+            assert_eq!(contents(&memory), model);
+        }
+        fill(memory.address() + 5, &[1, 2, 3], 1500).unwrap();
+        model[5..4505].copy_from_slice(&[1, 2, 3].repeat(1500));
+        assert_eq!(contents(&memory), model);
+    }
+
+    #[test]
+    fn bad_accesses_name_their_buffer() {
+        let memory = Allocation::new(16, "x").unwrap();
+        let address = memory.address();
+        let message = |address| write(address, &[0; 4]).unwrap_err().to_string();
+        let beyond = "out-of-bounds access: 4 bytes at offset 13 of `x` (16 bytes)";
+        assert_eq!(message(address + 13), beyond);
+        assert!(message(address - 4).contains("offset -4 of `x`"));
+        assert!(message(0).ends_with("address 0x0, which is in no buffer"));
+        drop(memory);
+        assert_eq!(
+            message(address),
+            "use after free: 4 bytes at offset 0 of `x` (16 bytes)"
+        );
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        assert_eq!(Allocation::new(1 << 60, "x").unwrap_err().bytes, 1 << 60);
+    }
+}
