@@ -2,6 +2,7 @@
 
 #[cfg(feature = "bindings")]
 mod bindings;
+mod bundle;
 mod ptx;
 mod tools;
 
@@ -23,6 +24,8 @@ use clap::Parser;
 enum Task {
     /// Regenerate the driver and NVRTC declarations from the CUDA 13.0 headers
     Bindings,
+    /// Gather the tests, the solver and the benchmarks for a machine with a GPU and no Rust
+    Bundle(bundle::Options),
     /// Regenerate the PTX that is checked in beside each CUDA C++ file
     Ptx(ptx::Options),
 }
@@ -30,6 +33,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bindings => bindings::run(),
+        Task::Bundle(options) => bundle::run(&options),
         Task::Ptx(options) => ptx::run(&options),
     }
 }

@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# Runs a bundle made by `cargo xtask bundle`.
+set -uo pipefail
+
+usage() {
+    cat <<'END'
+Usage: run.sh [OPTION]... [PART]... [-- BENCHMARK-ARGUMENT...]
+
+Parts (default: tests solve bench, as far as the bundle holds them):
+  tests        every test binary, ignored tests included
+  tests/GLOB   some of them, such as 'tests/cuweft-cuda.*'
+  solve        the example, on its own problem and on each matrix
+  bench        the benchmarks
+  sanitize     the example and the small workloads under compute-sanitizer
+
+Options:
+  --matrix FILE      a Matrix Market file for solve and bench; may be repeated
+  --filter TEXT      only tests with this in their name
+  --timeout SECONDS  the limit for each program (default 120)
+
+CUWEFT_DEVICE defaults to cuda, so that a missing GPU is a failure.
+END
+}
+
+bundle=$(dirname "$0")
+export CUWEFT_DEVICE=${CUWEFT_DEVICE:-cuda}
+parts=() matrices=() filters=() bench_arguments=() summary=()
+limit=120 failures=0
+
+# Runs a command under the time limit, and records the outcome under the name $1.
+attempt() {
+    local name=$1 start=$SECONDS outcome=ok
+    shift
+    printf '\n== %s\n' "$name"
+    timeout --kill-after=5 "$limit" "$@" </dev/null
+    local status=$?
+    case $status in
+    0) ;;
+    124) outcome='TIMED OUT' ;;
+    *) outcome="FAILED ($status)" ;;
+    esac
+    [ "$status" = 0 ] || failures=$((failures + 1))
+    summary+=("$(printf '%-13s %3d s  %s' "$outcome" $((SECONDS - start)) "$name")")
+}
+
+run_tests() {
+    local binary
+    # shellcheck disable=SC2231 # $1 is a pattern.
+    for binary in "$bundle"/$1; do
+        # A test that starts cargo says so in its name.
+        attempt "${binary#"$bundle"/}" "$binary" --quiet --include-ignored --skip cargo "${filters[@]}"
+    done
+}
+
+run_part() {
+    local matrix tool
+    case $1 in
+    tests) run_tests 'tests/*' ;;
+    tests/*) run_tests "$1" ;;
+    solve)
+        attempt solve "$bundle/solve"
+        for matrix in "${matrices[@]}"; do
+            attempt "solve $matrix" "$bundle/solve" "$matrix"
+        done
+        ;;
+    bench) attempt bench "$bundle/cuweft-bench" "${matrices[@]/#/--matrix=}" "${bench_arguments[@]}" ;;
+    sanitize)
+        for tool in memcheck racecheck; do
+            local sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 99)
+            attempt "$tool solve" "${sanitizer[@]}" "$bundle/solve"
+            attempt "$tool bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --small --seconds 0
+        done
+        ;;
+    esac
+}
+
+while [ $# -gt 0 ]; do
+    case $1 in
+    --matrix) matrices+=("${2:?--matrix needs a file}") && shift ;;
+    --filter) filters+=("${2:?--filter needs a text}") && shift ;;
+    --timeout) limit=${2:?--timeout needs a number} && shift ;;
+    --help) usage && exit ;;
+    --) bench_arguments=("${@:2}") && break ;;
+    tests | tests/* | solve | bench | sanitize) parts+=("$1") ;;
+    *) echo "run.sh: unknown argument $1" >&2 && usage >&2 && exit 2 ;;
+    esac
+    shift
+done
+
+if [ ${#parts[@]} = 0 ]; then
+    compgen -G "$bundle/tests/*" >/dev/null && parts+=(tests)
+    [ -e "$bundle/solve" ] && parts+=(solve)
+    [ -e "$bundle/cuweft-bench" ] && parts+=(bench)
+fi
+for part in "${parts[@]}"; do
+    run_part "$part"
+done
+
+printf '\n== summary\n'
+printf '%s\n' "${summary[@]}" "$((${#summary[@]} - failures)) passed, $failures failed"
+[ "$failures" = 0 ] && [ ${#summary[@]} -gt 0 ]
