@@ -53,17 +53,18 @@ keywords! {
         U16x2 = "u16x2", S16x2 = "s16x2",
         F16 = "f16", F16x2 = "f16x2", BF16 = "bf16", BF16x2 = "bf16x2",
         TF32 = "tf32", F32 = "f32", F64 = "f64",
-        E4m3x2 = "e4m3x2", E5m2x2 = "e5m2x2",
+        E4m3 = "e4m3", E5m2 = "e5m2", E4m3x2 = "e4m3x2", E5m2x2 = "e5m2x2",
         TexRef = "texref", SamplerRef = "samplerref", SurfRef = "surfref",
     }
 }
 
 impl Type {
     /// The size of one value. A predicate counts as one byte.
+    #[inline]
     pub fn bytes(self) -> u32 {
         use Type::*;
         match self {
-            Pred | B8 | U8 | S8 => 1,
+            Pred | B8 | U8 | S8 | E4m3 | E5m2 => 1,
             B16 | U16 | S16 | F16 | BF16 | E4m3x2 | E5m2x2 => 2,
             B32 | U32 | S32 | U16x2 | S16x2 | F16x2 | BF16x2 | TF32 | F32 => 4,
             B64 | U64 | S64 | F64 | TexRef | SamplerRef | SurfRef => 8,
@@ -72,11 +73,13 @@ impl Type {
     }
 
     /// The width of one value.
+    #[inline]
     pub fn bits(self) -> u32 {
         self.bytes() * 8
     }
 
     /// Whether this is a signed integer.
+    #[inline]
     pub fn is_signed(self) -> bool {
         matches!(self, Self::S8 | Self::S16 | Self::S32 | Self::S64)
     }
@@ -90,9 +93,39 @@ impl Type {
     /// Whether this is a floating-point number or a pair of them.
     pub fn is_float(self) -> bool {
         use Type::*;
-        matches!(
-            self,
-            F16 | F16x2 | BF16 | BF16x2 | TF32 | F32 | F64 | E4m3x2 | E5m2x2
-        )
+        let scalar = self.half().unwrap_or(self);
+        matches!(scalar, E4m3 | E5m2 | F16 | BF16 | TF32 | F32 | F64)
+    }
+
+    /// The type of each half of a packed pair.
+    pub fn half(self) -> Option<Self> {
+        use Type::*;
+        match self {
+            U16x2 => Some(U16),
+            S16x2 => Some(S16),
+            F16x2 => Some(F16),
+            BF16x2 => Some(BF16),
+            E4m3x2 => Some(E4m3),
+            E5m2x2 => Some(E5m2),
+            _ => None,
+        }
+    }
+
+    /// The integer of twice the width, for the 16-bit and 32-bit integers.
+    pub fn doubled(self) -> Option<Self> {
+        match self {
+            Self::U16 => Some(Self::U32),
+            Self::S16 => Some(Self::S32),
+            Self::U32 => Some(Self::U64),
+            Self::S32 => Some(Self::S64),
+            _ => None,
+        }
+    }
+
+    /// The value in the low bits of `bits`, sign-extended if the type is signed and otherwise
+    /// zero-extended.
+    #[inline]
+    pub fn extend(self, bits: u64) -> u64 {
+        crate::semantics::Width::of(self).extend(bits)
     }
 }

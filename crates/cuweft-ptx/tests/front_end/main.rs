@@ -1,3 +1,4 @@
 //! Parsing, printing and decoding, from the outside.
 
+mod decode;
 mod syntax;
