@@ -88,6 +88,11 @@ impl Count {
         }
     }
 
+    /// Its current value within a shape. No limit is as high as the saturated value.
+    pub fn evaluate_as_side(&self, values: &Values) -> u32 {
+        u32::try_from(self.evaluate(values)).unwrap_or(u32::MAX)
+    }
+
     /// The parameter that it follows.
     pub fn parameter(&self) -> Option<&Parameter> {
         match self {
@@ -226,8 +231,7 @@ impl Binding {
         let overwrite = |bytes: &mut [u8], at: u32, with: &[u8]| {
             bytes[at as usize..][..with.len()].copy_from_slice(with);
         };
-        // No limit on a shape is as high as the saturated value, so the verifier refuses it.
-        let narrow = |count: &Count| u32::try_from(count.evaluate(values)).unwrap_or(u32::MAX);
+        let narrow = |count: &Count| count.evaluate_as_side(values);
         match (self, op) {
             (Binding::View { index, source }, op) => {
                 let (new, mut position) = (source.evaluate(values)?, 0);

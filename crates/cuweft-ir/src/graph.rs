@@ -6,6 +6,7 @@ use std::ops::Index;
 use std::panic::Location;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::{Binding, Condition, Op, OpKind, Parameter};
@@ -387,6 +388,13 @@ impl Graph {
         self.take_with_contents(members)
     }
 
+    /// Deletes a body that its owner no longer has, and returns all nodes removed.
+    pub fn remove_body(&mut self, body: BodyId) -> Vec<(NodeId, Arc<Node>)> {
+        let removed = self.clear(body);
+        self.bodies[body.index()] = None;
+        removed
+    }
+
     fn take_with_contents(&mut self, mut pending: Vec<NodeId>) -> Vec<(NodeId, Arc<Node>)> {
         let mut removed = Vec::new();
         while let Some(id) = pending.pop() {
@@ -434,6 +442,17 @@ impl Graph {
         self.entry_mut(from).outputs.retain(|output| *output != to);
         self.entry_mut(to).inputs.retain(|edge| edge.from != from);
         Some(kind)
+    }
+
+    /// Removes many edges, each from a node to a node, visiting each node's lists once.
+    pub fn remove_edges(&mut self, edges: &FxHashSet<(NodeId, NodeId)>) {
+        let (sources, targets): (FxHashSet<_>, FxHashSet<_>) = edges.iter().copied().unzip();
+        for from in sources {
+            (self.entry_mut(from).outputs).retain(|to| !edges.contains(&(from, *to)));
+        }
+        for to in targets {
+            (self.entry_mut(to).inputs).retain(|edge| !edges.contains(&(edge.from, to)));
+        }
     }
 
     /// Replaces the edges into a node.

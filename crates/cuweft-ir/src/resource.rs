@@ -225,8 +225,6 @@ pub struct ModuleInfo {
     pub ptx: Option<Arc<cuweft_ptx::Module>>,
     /// The back end's module.
     pub native: Native,
-    /// Stands for all of its variables when launches are ordered; `None` if it has none.
-    pub variables: Option<Buffer>,
 }
 
 /// An entry point of a module.

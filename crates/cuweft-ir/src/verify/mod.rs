@@ -19,7 +19,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Addresses, BodyId, Conditional, DeviceInfo, DeviceKind, EdgeKind, Graph, MemoryKind, Node,
+    Addresses, BodyId, Conditional, ConditionalKind, DeviceKind, EdgeKind, Graph, MemoryKind, Node,
     NodeId, Op, OpKind, Order, Test,
 };
 
@@ -52,7 +52,7 @@ pub fn placement(graph: &Graph, body: BodyId, op: &Op) -> Result<(), Problem> {
     if undeclared {
         return Err(Problem::ForeignCondition);
     }
-    if !op.bodies().is_empty() && graph.owners(body).count() >= MAX_DEPTH {
+    if matches!(op, Op::Child(_) | Op::Conditional(_)) && graph.owners(body).count() >= MAX_DEPTH {
         return Err(Problem::TooDeep);
     }
     graph
@@ -109,12 +109,14 @@ pub fn edge(from: OpKind, kind: EdgeKind, to: OpKind) -> Result<(), Problem> {
         .ok_or(Problem::EdgeNeedsKernels { kind, from, to })
 }
 
-/// Checks that the device can run the op.
-pub fn on_device(op: &Op, device: &DeviceInfo) -> Result<(), Problem> {
-    match op {
-        Op::Kernel(launch) => launch_limits(launch, device),
-        _ => Ok(()),
-    }
+/// Checks that a conditional of this kind may have this many bodies.
+pub fn body_count(kind: ConditionalKind, bodies: usize) -> Result<(), Problem> {
+    let most = match kind {
+        ConditionalKind::If => 2,
+        ConditionalKind::While => 1,
+        ConditionalKind::Switch => MAX_SWITCH_BODIES,
+    };
+    ops::in_range("the number of bodies", bodies as u64, 1..=most as u64)
 }
 
 /// Checks that a graph may be launched from a kernel.

@@ -54,7 +54,7 @@ pub fn op(op: &Op) -> Result<(), Problem> {
     }
 }
 
-fn in_range(
+pub(super) fn in_range(
     what: &'static str,
     value: impl Into<u64>,
     range: RangeInclusive<u64>,

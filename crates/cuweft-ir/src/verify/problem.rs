@@ -1,6 +1,6 @@
 //! The ways in which a graph breaks a rule.
 
-use super::{MAX_DEPTH, MAX_SWITCH_BODIES};
+use super::MAX_DEPTH;
 use crate::{DeviceId, EdgeKind, NodeName, OpKind};
 
 /// A broken rule, and the node that breaks it.
@@ -97,8 +97,6 @@ pub enum Problem {
         buffer: String,
         needed: &'static str,
     },
-    #[error("a switch needs from 1 to {MAX_SWITCH_BODIES} bodies, but {0} were asked for")]
-    SwitchBodies(usize),
     #[error("its condition was not made by this body or one around it")]
     ForeignCondition,
     #[error("its condition is already tested by {other}; a condition serves one node")]
