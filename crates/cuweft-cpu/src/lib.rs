@@ -1,3 +1,6 @@
 //! The CPU back end of cuweft.
 
 pub mod memory;
+
+mod device;
+pub use device::device;

@@ -121,6 +121,14 @@ impl Drop for Allocation {
     }
 }
 
+/// Where the host finds `len` bytes at `address`; null if there are none.
+pub(crate) fn host_pointer(address: u64, len: usize) -> Result<*mut u8, AccessError> {
+    let found = locate(address, len)?;
+    Ok(found.map_or(std::ptr::null_mut(), |(region, offset)| {
+        region.bytes.start().as_ptr().wrapping_add(offset)
+    }))
+}
+
 /// The allocation that holds a range, and the range's offset in it. An empty range needs none.
 fn locate(address: u64, len: usize) -> Result<Option<(Arc<Region>, usize)>, AccessError> {
     if len == 0 {
