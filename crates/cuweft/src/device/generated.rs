@@ -1,0 +1,84 @@
+//! Kernels that cuweft writes itself, loaded once for each text.
+
+use cuweft_backend::{Function, native};
+use cuweft_ir as ir;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Device;
+use crate::error::Result;
+
+/// Kernels by their module's text. The optimizer's analyses stay with them.
+#[derive(Default)]
+pub(super) struct Cache(Mutex<FxHashMap<String, Entry>>);
+
+struct Entry {
+    kernels: Vec<ir::Kernel>,
+    module: crate::Module,
+}
+
+impl Cache {
+    /// Modules that no executable uses stay loaded until their text passes this size.
+    const IDLE_TEXT_BYTES: usize = 4 << 20;
+
+    fn take_idle(&self) -> Vec<(String, Entry)> {
+        let mut entries = self.0.lock();
+        let is_idle = |entry: &Entry| !entry.kernels.iter().any(ir::Kernel::is_shared);
+        let idle = entries.iter().filter(|(_, entry)| is_idle(entry));
+        if idle.map(|(text, _)| text.len()).sum::<usize>() <= Self::IDLE_TEXT_BYTES {
+            return Vec::new();
+        }
+        entries.extract_if(|_, entry| is_idle(entry)).collect()
+    }
+}
+
+impl Device {
+    pub(crate) fn generated_kernel(&self, name: &str, ptx: &str) -> Result<ir::Kernel> {
+        let cache = &self.0.generated;
+        let known = cache.0.lock().get(ptx).map(|entry| {
+            let kernel = entry.kernels.iter().find(|kernel| kernel.name == name);
+            kernel.cloned().ok_or_else(|| entry.module.clone())
+        });
+        let module = match known {
+            Some(Ok(kernel)) => return Ok(kernel),
+            Some(Err(module)) => module,
+            None => self.load_ptx(ptx)?,
+        };
+        let kernel = module.load_kernel(name)?;
+        drop(cache.take_idle());
+        let kernels = Vec::new();
+        let mut entries = cache.0.lock();
+        let entry = entries
+            .entry(ptx.to_owned())
+            .or_insert(Entry { kernels, module });
+        entry.kernels.push(kernel.clone());
+        Ok(kernel)
+    }
+}
+
+/// The open devices, as the optimizer sees them from the one that a graph is instantiated on.
+pub(crate) struct ForPlanning(pub(crate) ir::DeviceId);
+
+impl cuweft_opt::Devices for ForPlanning {
+    fn main(&self) -> ir::DeviceId {
+        self.0
+    }
+
+    fn info(&self, device: ir::DeviceId) -> ir::DeviceInfo {
+        Device::of(device).info().clone()
+    }
+
+    fn compile(&self, device: ir::DeviceId, name: &str, ptx: &str) -> Result<ir::Kernel, String> {
+        (Device::of(device).generated_kernel(name, ptx)).map_err(|error| error.to_string())
+    }
+
+    fn blocks_per_multiprocessor(
+        &self,
+        kernel: &ir::Kernel,
+        threads: u32,
+        dynamic_shared_bytes: u32,
+    ) -> u32 {
+        let function = native::get::<dyn Function>(&kernel.native);
+        (function.blocks_per_multiprocessor(threads, dynamic_shared_bytes)).unwrap_or(0)
+    }
+}

@@ -1,0 +1,161 @@
+//! Looking at an executable: its plan and its nodes' states.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+use cuweft_ir::dot::{Detail, Dot};
+use cuweft_ir::{BodyId, NodeName};
+
+use super::{Exec, ExecOptions};
+use crate::Node;
+use crate::error::Result;
+
+/// The state of one node in an executable. It keeps nothing alive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeSnapshot {
+    /// The node.
+    pub node: NodeName,
+    /// Whether it is switched on.
+    pub enabled: bool,
+    /// The other written nodes that share a planned node with it.
+    pub merged_with: Vec<NodeName>,
+}
+
+/// The states of some nodes of an executable. It keeps nothing alive.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ExecSnapshot {
+    /// The executable's id.
+    pub exec: u64,
+    /// Its options.
+    pub options: ExecOptions,
+    /// The nodes, in the order asked for.
+    pub nodes: Vec<NodeSnapshot>,
+}
+
+impl ExecSnapshot {
+    /// How many of the nodes are switched on.
+    pub fn enabled(&self) -> usize {
+        self.nodes.iter().filter(|node| node.enabled).count()
+    }
+
+    /// How many of the nodes are switched off.
+    pub fn disabled(&self) -> usize {
+        self.nodes.len() - self.enabled()
+    }
+}
+
+impl fmt::Display for ExecSnapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (exec, total) = (self.exec, self.nodes.len());
+        writeln!(
+            f,
+            "executable {exec}: {total} nodes, {} enabled, {} disabled",
+            self.enabled(),
+            self.disabled()
+        )?;
+        self.nodes
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, NodeSnapshot { node, enabled, .. })| {
+                writeln!(
+                    f,
+                    "{index}: {node}, {}",
+                    if *enabled { "enabled" } else { "disabled" }
+                )
+            })
+    }
+}
+
+impl Exec {
+    /// The number of nodes in the graph as written, in all its bodies.
+    pub fn nodes_written(&self) -> usize {
+        self.loaded.program.graph.len()
+    }
+
+    /// The number of nodes that the device is given, in all bodies.
+    pub fn nodes_planned(&self) -> usize {
+        self.loaded.instance.plan.graph().len()
+    }
+
+    /// The memory that it holds for graph buffers between launches.
+    pub fn arena_bytes(&self) -> u64 {
+        self.loaded.instance.arena_bytes()
+    }
+
+    /// What the optimizer merged with what, and why it left the rest apart.
+    pub fn explain(&self) -> String {
+        let instance = &self.loaded.instance;
+        instance.plan.explain(&instance.expanded)
+    }
+
+    /// The plan as Graphviz DOT.
+    pub fn plan_to_dot(&self, detail: Detail) -> String {
+        let graph = self.loaded.instance.plan.graph();
+        Dot {
+            graph,
+            body: BodyId::ROOT,
+            name: &self.loaded.program.name,
+            detail,
+        }
+        .to_string()
+    }
+
+    /// The PTX modules that the optimizer generated for it.
+    pub fn generated_ptx(&self) -> Vec<String> {
+        let modules = |graph: &cuweft_ir::Graph| -> Vec<_> {
+            let launches = graph.nodes().filter_map(|(_, node)| match &node.op {
+                cuweft_ir::Op::Kernel(launch) => Some(launch.kernel.module.clone()),
+                _ => None,
+            });
+            launches.collect()
+        };
+        let mut seen: rustc_hash::FxHashSet<_> =
+            modules(&self.loaded.program.graph).into_iter().collect();
+        let generated = modules(self.loaded.instance.plan.graph())
+            .into_iter()
+            .filter(|module| seen.insert(module.clone()));
+        generated
+            .filter_map(|module| module.ptx.as_ref().map(Arc::to_string))
+            .collect()
+    }
+
+    /// The states of these nodes.
+    pub fn snapshot(
+        &self,
+        nodes: impl IntoIterator<Item = impl Borrow<Node>>,
+    ) -> Result<ExecSnapshot> {
+        let (program, plan) = (&self.loaded.program, &self.loaded.instance.plan);
+        let snapshot = |node: &Node| {
+            let id = program.find(node)?;
+            let mut others: Vec<_> = plan
+                .destinations(id)
+                .into_iter()
+                .flat_map(|planned| plan.origins(planned))
+                .collect();
+            others.retain(|&other| other != id && program.graph.get(other).is_some());
+            others.sort_unstable();
+            others.dedup();
+            let merged_with = others
+                .into_iter()
+                .map(|other| program.graph.name_of(other))
+                .collect();
+            Ok(NodeSnapshot {
+                node: program.graph.name_of(id),
+                enabled: program.graph[id].enabled,
+                merged_with,
+            })
+        };
+        let nodes = nodes
+            .into_iter()
+            .map(|node| snapshot(node.borrow()))
+            .collect::<Result<_>>()?;
+        Ok(ExecSnapshot {
+            exec: self.id,
+            options: self.options.clone(),
+            nodes,
+        })
+    }
+}

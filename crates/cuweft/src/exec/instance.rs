@@ -1,0 +1,253 @@
+//! One instantiation: a plan, its memory and the back end's executable, kept in step.
+
+use std::sync::Arc;
+
+use cuweft_backend::host::Deferred;
+use cuweft_backend::{self as backend, ExecFlags, Executable};
+use cuweft_ir::update::{self, Reason};
+use cuweft_ir::verify::{self, Verified};
+use cuweft_ir::{self as ir, Addresses, MemoryKind, NodeId, Op, Placed, Storage};
+use cuweft_opt::Plan;
+
+use super::expand::{expand, expand_node};
+use super::program::Program;
+use super::{ExecOptions, Refusal};
+use crate::Device;
+use crate::device::ForPlanning;
+use crate::error::{Error, Result};
+use crate::work::Failure;
+
+/// The executable comes first, so that it is destroyed before what it uses.
+pub(super) struct Instance {
+    pub(super) executable: Deferred<dyn Executable>,
+    /// Each planned node as the back end has it.
+    lowered: Vec<Option<Arc<ir::Node>>>,
+    pub(super) plan: Plan,
+    pub(super) expanded: Verified,
+    pub(super) addresses: Addresses,
+    arenas: Vec<Placed>,
+    pub(super) summary: Summary,
+}
+
+/// The few nodes that a launch or an update has to think about.
+#[derive(Default)]
+pub(super) struct Summary {
+    pub(super) has_host_nodes: bool,
+    has_host_views: bool,
+    /// Outputs of other executables that this one frees.
+    pub(super) frees: Vec<ir::Buffer>,
+    /// Graph buffers that had no address of their own when this was planned.
+    unpinned: Vec<ir::Buffer>,
+}
+
+impl Instance {
+    pub(super) fn new(
+        program: &Program,
+        device: &Device,
+        options: &ExecOptions,
+        failure: &Arc<Failure>,
+        previous: Option<&Plan>,
+    ) -> Result<Self> {
+        let backend = device.backend()?;
+        let expanded = expand(&program.graph, &program.outputs, device.id().kind, failure)?;
+        if options.device_launch {
+            verify::device_launchable(&expanded)?;
+        }
+        cuweft_opt::check_races(&expanded)?;
+        let (summary, mut addresses) = survey(&expanded);
+        let plan = Plan::new(
+            &expanded,
+            &options.optimizer,
+            &ForPlanning(device.id()),
+            previous,
+        )?;
+        let arenas = (plan
+            .arenas()
+            .iter()
+            .map(|arena| reserve(arena, &program.name, &mut addresses)))
+        .collect::<Result<_>>()?;
+
+        let flags = ExecFlags {
+            device_launch: options.device_launch,
+            node_priorities: options.node_priorities,
+        };
+        let executable = backend
+            .instantiate(plan.graph(), &addresses, flags)
+            .map_err(|error| match error {
+                backend::Error::AtNode(planned, error) => {
+                    let written = plan
+                        .origins(planned)
+                        .first()
+                        .map(|&id| expanded.name_of(id));
+                    let node = Box::new(written.unwrap_or_else(|| plan.graph().name_of(planned)));
+                    Error::DeviceAt {
+                        node,
+                        error: *error,
+                    }
+                }
+                other => other.into(),
+            })?;
+        let mut lowered = vec![None; plan.graph().node_slots()];
+        for (id, _) in plan.graph().nodes() {
+            lowered[id.index()] = Some(Arc::clone(plan.graph().shared(id)));
+        }
+        Ok(Self {
+            executable: Deferred::new(executable),
+            lowered,
+            plan,
+            expanded,
+            addresses,
+            arenas,
+            summary,
+        })
+    }
+
+    /// The bytes that its arenas hold.
+    pub(super) fn arena_bytes(&self) -> u64 {
+        self.plan
+            .arenas()
+            .iter()
+            .zip(&self.arenas)
+            .map(|(arena, _)| arena.bytes)
+            .sum()
+    }
+
+    /// Whether a graph buffer has been pinned since, so that it is no longer where the user thinks.
+    pub(super) fn misses_a_pin(&self) -> bool {
+        self.summary
+            .unpinned
+            .iter()
+            .any(|buffer| buffer.placed().is_some())
+    }
+
+    /// Brings the nodes `changed` up to date with the program, and adds what they replace to
+    /// `retired`. After a refusal, restoring the program and calling this again undoes it.
+    pub(super) fn follow(
+        &mut self,
+        program: &Program,
+        changed: &[NodeId],
+        failure: &Arc<Failure>,
+        retired: &mut Vec<Arc<ir::Node>>,
+    ) -> Result<(), Refusal> {
+        let refuse = |reason, id, detail: &dyn ToString| {
+            Refusal::at(reason, program.graph.name_of(id)).because(detail)
+        };
+        let mut touches_host_memory = false;
+        for &id in changed {
+            let node = expand_node(&program.graph, id, failure)
+                .map_err(|error| refuse(Reason::Other, id, &error))?;
+            if node.op.kind() != self.expanded[id].op.kind() {
+                return Err(refuse(
+                    Reason::ParametersChanged,
+                    id,
+                    &"only one of the two fills needs a kernel",
+                ));
+            }
+            self.summary.has_host_views |= has_host_views(&node.op);
+            node.op.for_each_view(|view, _| {
+                touches_host_memory |= view.buffer.kind != MemoryKind::Device
+            });
+            self.expanded.replace(id, node);
+        }
+        // A closure's slices are references, so a race on them must never get through.
+        if self.summary.has_host_views && touches_host_memory {
+            cuweft_opt::check_races(&self.expanded)
+                .map_err(|race| refuse(Reason::NotSupported, changed[0], &race))?;
+        }
+        let planned = self
+            .plan
+            .refresh(&self.expanded, changed)
+            .map_err(|stale| {
+                Refusal::at(Reason::NotSupported, self.expanded.name_of(stale.node)).because(&stale)
+            })?;
+        planned
+            .into_iter()
+            .try_for_each(|id| self.lower(id, retired))
+    }
+
+    /// Gives the back end a planned node's current op and state.
+    fn lower(&mut self, id: NodeId, retired: &mut Vec<Arc<ir::Node>>) -> Result<(), Refusal> {
+        let new = self.plan.graph().shared(id);
+        let old = self.lowered[id.index()]
+            .as_mut()
+            .expect("every planned node is lowered");
+        let refuse = |reason| {
+            let written = self
+                .plan
+                .origins(id)
+                .first()
+                .map(|&id| self.expanded.name_of(id));
+            Refusal::at(reason, written.unwrap_or_else(|| new.name(Some(id))))
+        };
+        let by_driver = |error: backend::Error| refuse(Reason::Other).because(&error);
+
+        // The driver has no node without work: an op that loses its work is switched off instead.
+        let (op_changes, enabled) = match (old.op.is_no_op(), new.op.is_no_op()) {
+            (true, true) => return Ok(()),
+            (false, true) if old.op.kind().can_be_disabled() => (false, false),
+            (false, false) => (old.op != new.op, new.enabled),
+            _ => {
+                return Err(refuse(Reason::ParametersChanged)
+                    .because(&"it had no work when it was instantiated"));
+            }
+        };
+        if op_changes {
+            update::in_place(&old.op, &new.op).map_err(refuse)?;
+            self.executable
+                .set_op(id, &new.op, &self.addresses)
+                .map_err(by_driver)?;
+            let was_enabled = old.enabled;
+            retired.push(std::mem::replace(old, Arc::clone(new)));
+            if old.enabled != was_enabled {
+                Arc::make_mut(old).enabled = was_enabled;
+            }
+        }
+        if old.enabled != enabled {
+            self.executable
+                .set_enabled(id, enabled)
+                .map_err(by_driver)?;
+            Arc::make_mut(old).enabled = enabled;
+        }
+        Ok(())
+    }
+}
+
+fn has_host_views(op: &Op) -> bool {
+    matches!(op, Op::Host(host) if !host.views.is_empty())
+}
+
+/// The summary of a graph, and the addresses of its pinned graph buffers.
+fn survey(graph: &ir::Graph) -> (Summary, Addresses) {
+    let (mut summary, mut addresses) = (Summary::default(), Addresses::default());
+    for (_, node) in graph.nodes() {
+        summary.has_host_nodes |= matches!(node.op, Op::Host(_));
+        summary.has_host_views |= has_host_views(&node.op);
+        match &node.op {
+            Op::Alloc(buffer) => match buffer.placed() {
+                Some(placed) => addresses.insert(buffer, placed.address),
+                None => summary.unpinned.push(buffer.clone()),
+            },
+            Op::Free(buffer) if !buffer.is_graph_buffer() => summary.frees.push(buffer.clone()),
+            _ => {}
+        }
+    }
+    (summary, addresses)
+}
+
+fn reserve(arena: &ir::Arena, graph: &str, addresses: &mut Addresses) -> Result<Placed> {
+    let mut peers: Vec<_> = (arena.offsets.iter())
+        .flat_map(|(buffer, _)| match &buffer.storage {
+            Storage::Graph { peers, .. } => peers.as_slice(),
+            Storage::Fixed(_) => &[],
+        })
+        .copied()
+        .collect();
+    peers.sort_unstable();
+    peers.dedup();
+    let name = format!("the arena of graph {graph:?}");
+    let placed = Device::of(arena.device).reserve(arena.bytes.max(1), arena.kind, &peers, &name)?;
+    for (buffer, offset) in &arena.offsets {
+        addresses.insert(buffer, placed.address + offset);
+    }
+    Ok(placed)
+}

@@ -1,0 +1,162 @@
+//! Loaded code: modules, their kernels and their variables.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+use cuweft_backend::{self as backend, Image, native};
+use cuweft_ir as ir;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::error::{Error, Result, outside_callback};
+use crate::memory::Lent;
+use crate::{Device, View, ordering};
+
+/// Code loaded on one device. Whatever uses its kernels or variables keeps it loaded.
+#[derive(Clone)]
+pub struct Module(Arc<Loaded>);
+
+struct Loaded {
+    ir: ir::Module,
+    kernels: Mutex<FxHashMap<String, Kernel>>,
+    variables: Mutex<FxHashMap<String, ir::Buffer>>,
+}
+
+/// An entry point of a [`Module`].
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Kernel(pub(crate) ir::Kernel);
+
+impl Device {
+    /// Loads PTX text. A byte-order mark, CRLF line ends and a trailing NUL make no difference.
+    ///
+    /// # Errors
+    /// Text that is not PTX gives its line and column.
+    pub fn load_ptx(&self, ptx: &str) -> Result<Module> {
+        let parsed = Arc::new(cuweft_ptx::parse(ptx)?);
+        let text = ptx.trim_start_matches('\u{feff}').trim_end_matches('\0');
+        // SAFETY: only a binary image carries a promise.
+        unsafe {
+            self.load(Image::Ptx {
+                text,
+                parsed: &parsed,
+            })
+        }
+    }
+
+    /// # Safety
+    /// A binary image is a well-formed cubin or fatbin.
+    pub(crate) unsafe fn load(&self, image: Image<'_>) -> Result<Module> {
+        // SAFETY: the caller makes the same promise.
+        let loaded = unsafe { self.backend()?.load(image) }?;
+        let ir = ir::Module::new(ir::ModuleInfo {
+            device: self.id(),
+            ptx: match image {
+                Image::Ptx { parsed, .. } => Some(Arc::clone(parsed)),
+                Image::Binary(_) => None,
+            },
+            native: native::wrap(loaded),
+        });
+        Ok(Module(Arc::new(Loaded {
+            ir,
+            kernels: Mutex::default(),
+            variables: Mutex::default(),
+        })))
+    }
+}
+
+impl Module {
+    fn backend(&self) -> Result<&dyn backend::Module> {
+        outside_callback()?;
+        Ok(native::get::<dyn backend::Module>(&self.0.ir.native))
+    }
+
+    /// The device that it is loaded on.
+    pub fn device(&self) -> Device {
+        Device::of(self.0.ir.device)
+    }
+
+    /// The kernel with this name. C++ kernels have their mangled names unless they are `extern "C"`.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        outside_callback()?;
+        let mut kernels = self.0.kernels.lock();
+        if let Some(kernel) = kernels.get(name) {
+            return Ok(kernel.clone());
+        }
+        let kernel = Kernel(self.load_kernel(name)?);
+        kernels.insert(name.to_owned(), kernel.clone());
+        Ok(kernel)
+    }
+
+    pub(crate) fn load_kernel(&self, name: &str) -> Result<ir::Kernel> {
+        let found = self.backend()?.kernel(name)?;
+        let (function, facts) = found.ok_or_else(|| not_found("kernel", name))?;
+        Ok(ir::Kernel::new(ir::KernelInfo {
+            name: name.to_owned(),
+            facts,
+            native: native::wrap(function),
+            analysis: OnceLock::new(),
+            module: self.0.ir.clone(),
+        }))
+    }
+
+    /// The `__device__` or `__constant__` variable with this name, as elements of `T`.
+    pub fn variable<T: Pod>(&self, name: &str) -> Result<View<T>> {
+        let backend = self.backend()?;
+        let mut variables = self.0.variables.lock();
+        if !variables.contains_key(name) {
+            let (address, bytes) =
+                (backend.variable(name)?).ok_or_else(|| not_found("variable", name))?;
+            let storage = Lent::new(address, None, self.0.ir.clone()).into_storage();
+            let buffer =
+                ir::Buffer::with_storage(self.0.ir.device, ir::MemoryKind::Device, bytes, storage);
+            buffer.name.get_or_init(|| name.to_owned());
+            // Kernels reach it without being given it.
+            ordering::expose(&buffer);
+            variables.insert(name.to_owned(), buffer);
+        }
+        View::<u8>::whole(&variables[name]).cast()
+    }
+}
+
+fn not_found(what: &'static str, name: &str) -> Error {
+    let name = name.to_owned();
+    Error::NotFound { what, name }
+}
+
+impl Kernel {
+    /// Its name in the module.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> Device {
+        Device::of(self.0.device())
+    }
+
+    /// Its argument layout and limits.
+    pub fn facts(&self) -> &ir::KernelFacts {
+        &self.0.facts
+    }
+
+    /// How many of its blocks the device holds at once, which limits a cooperative grid.
+    pub fn resident_blocks(&self, threads: u32, dynamic_shared_bytes: u32) -> Result<u32> {
+        outside_callback()?;
+        let function = native::get::<dyn backend::Function>(&self.0.native);
+        let each = function.blocks_per_multiprocessor(threads, dynamic_shared_bytes)?;
+        Ok(each * self.device().info().multiprocessors)
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Module({:?} on {})", self.0.ir, self.0.ir.device)
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Kernel({} on {})", self.name(), self.0.device())
+    }
+}

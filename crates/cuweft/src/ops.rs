@@ -1,0 +1,492 @@
+//! The operations that streams, paths, graphs and nodes share.
+
+use std::borrow::Cow;
+use std::panic::Location;
+
+use bytemuck::Pod;
+use cuweft_ir::{ConditionalKind, OpKind, Rows, Strided};
+
+use crate::error::Result;
+use crate::work::Site;
+use crate::{
+    AllocOptions, Buffer, Device, Element, Event, ExecOptions, Graph, HostCall, HostViews,
+    IntoArgs, Kernel, KernelCall, Level, MemoryOp, Node, NodeParams, Path, Semaphore, Shape,
+    Stream, Test, View,
+};
+
+mod sealed {
+    use super::{Cow, Path, Result, Stream};
+
+    /// Where work goes.
+    pub enum Cursor<'a> {
+        Eager(&'a Stream),
+        Recording(Cow<'a, Path>),
+    }
+
+    pub trait Target {
+        fn cursor(&self) -> Result<Cursor<'_>>;
+
+        fn as_stream(&self) -> Option<&Stream> {
+            None
+        }
+    }
+}
+
+use sealed::{Cursor, Target};
+
+/// Every kind of work, for every place that work can go:
+///
+/// | On a | The work |
+/// |---|---|
+/// | [`Stream`] | runs in order, or is recorded while the stream captures |
+/// | [`Path`] | becomes a node after the path's frontier |
+/// | [`Graph`] | becomes a root |
+/// | [`Node`] | becomes a node after that one |
+///
+/// So one function can run eagerly or build a graph:
+///
+/// ```
+/// use cuweft::{Device, Graph, Ops, Result, View};
+///
+/// fn reset(on: &impl Ops, x: &View<f64>) -> Result<()> {
+///     on.fill(x, 0.5)?.label("reset");
+///     Ok(())
+/// }
+///
+/// let device = Device::best()?;
+/// let x = device.buffer(3)?;
+/// reset(&device.stream()?, &x)?;
+/// assert_eq!(x.read()?, [0.5; 3]);
+///
+/// let graph = Graph::new();
+/// reset(&graph.path(&device), &x)?;
+/// assert_eq!(graph.len(), 1);
+/// # Ok::<(), cuweft::Error>(())
+/// ```
+///
+/// Each method returns the node that it added, which is [invalid](Node::is_valid) if it added none.
+/// An error names the calling line and leaves everything as it was.
+pub trait Ops: Target {
+    /// Adds any work. The other methods are shorthands for this.
+    #[track_caller]
+    fn push(&self, params: NodeParams) -> Result<Node> {
+        let (cursor, site) = (self.cursor()?, Location::caller());
+        match cursor {
+            Cursor::Eager(stream)
+                if !matches!(params.kind(), OpKind::Child | OpKind::Conditional) =>
+            {
+                stream.run(params, site).map(|()| Node::none())
+            }
+            _ => cursor.build(|path| path.add(params, site)),
+        }
+    }
+
+    /// Adds a node that does nothing.
+    #[track_caller]
+    fn empty(&self) -> Result<Node> {
+        self.push(NodeParams::Empty)
+    }
+
+    /// Launches a kernel. The number and sizes of the arguments are checked.
+    ///
+    /// # Safety
+    /// The kernel keeps within the memory that it is given; see [`KernelCall::new`].
+    #[track_caller]
+    unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        shape: impl Into<Shape>,
+        args: impl IntoArgs,
+    ) -> Result<Node> {
+        // SAFETY: the caller makes the same promise.
+        self.push(NodeParams::Kernel(unsafe {
+            KernelCall::new(kernel, shape, args)
+        }))
+    }
+
+    /// Copies all of `from` to the start of `to`. They may be on the host or on different devices,
+    /// and must not overlap.
+    #[track_caller]
+    fn copy<T: Pod>(&self, to: &View<T>, from: &View<T>) -> Result<Node> {
+        self.push(NodeParams::Copy {
+            to: to.as_bytes(),
+            from: from.as_bytes(),
+            strided: None,
+        })
+    }
+
+    /// Copies a two- or three-dimensional box, whose geometry is in bytes.
+    #[track_caller]
+    fn copy_strided<T: Pod>(&self, to: &View<T>, from: &View<T>, strided: Strided) -> Result<Node> {
+        self.push(NodeParams::Copy {
+            to: to.as_bytes(),
+            from: from.as_bytes(),
+            strided: Some(strided),
+        })
+    }
+
+    /// Writes `elements` to the start of `to`. They are copied now, so they need not outlive the call.
+    #[track_caller]
+    fn upload<T: Pod>(&self, to: &View<T>, elements: &[T]) -> Result<Node> {
+        self.copy(
+            to,
+            &to.device()
+                .buffer_from(elements)?
+                .named("uploaded elements"),
+        )
+    }
+
+    /// Fills a view with a value, or a parameter, of any width.
+    #[track_caller]
+    fn fill<T: Pod>(&self, to: &View<T>, element: impl Into<Element<T>>) -> Result<Node> {
+        self.push(NodeParams::Fill {
+            to: to.as_bytes(),
+            element: element.into().0,
+            rows: None,
+        })
+    }
+
+    /// Fills rows of a view with an element of 1, 2 or 4 bytes.
+    #[track_caller]
+    fn fill_rows<T: Pod>(
+        &self,
+        to: &View<T>,
+        element: impl Into<Element<T>>,
+        rows: Rows,
+    ) -> Result<Node> {
+        self.push(NodeParams::Fill {
+            to: to.as_bytes(),
+            element: element.into().0,
+            rows: Some(rows),
+        })
+    }
+
+    /// Calls a closure on the host, once for each launch. [`HostCall`] says what it may do.
+    #[track_caller]
+    fn host(&self, function: impl FnMut() + Send + 'static) -> Result<Node> {
+        self.push(NodeParams::Host(HostCall::new(function)))
+    }
+
+    /// Calls a closure on the host with pinned or managed memory as slices.
+    ///
+    /// ```
+    /// # use cuweft::{Device, Ops};
+    /// # let device = Device::best()?;
+    /// let (parts, sum) = (device.pinned_buffer::<u32>(3)?, device.pinned_buffer::<u32>(1)?);
+    /// let stream = device.stream()?;
+    /// stream.fill(&parts, 2)?;
+    /// stream.host_with((parts.reads(), sum.writes()), |(parts, sum)| sum[0] = parts.iter().sum())?;
+    /// assert_eq!(sum.read()?, [6]);
+    /// # Ok::<(), cuweft::Error>(())
+    /// ```
+    #[track_caller]
+    fn host_with<V: HostViews>(
+        &self,
+        views: V,
+        function: impl FnMut(V::Slices<'_>) + Send + 'static,
+    ) -> Result<Node> {
+        self.push(NodeParams::Host(HostCall::with_views(views, function)))
+    }
+
+    /// Records an event. On a capturing stream this adds no node: the event stands for the stream's
+    /// place, for other streams to wait on. [`NodeParams::RecordEvent`] adds a node there too.
+    #[track_caller]
+    fn record_event(&self, event: &Event) -> Result<Node> {
+        match self.as_stream() {
+            Some(stream) => stream.record(event),
+            None => self.push(NodeParams::RecordEvent(event.clone())),
+        }
+    }
+
+    /// Waits for an event. A stream that waits for one recorded in a capture joins that capture.
+    #[track_caller]
+    fn wait_event(&self, event: &Event) -> Result<Node> {
+        match self.as_stream() {
+            Some(stream) if stream.follow_captured(event)? => Ok(Node::none()),
+            _ => self.push(NodeParams::WaitEvent(event.clone())),
+        }
+    }
+
+    /// Signals an external semaphore. A binary one ignores the value.
+    #[track_caller]
+    fn signal_semaphore(&self, semaphore: &Semaphore, value: u64) -> Result<Node> {
+        self.push(NodeParams::SignalSemaphores(vec![(
+            semaphore.clone(),
+            value,
+        )]))
+    }
+
+    /// Waits until an external semaphore reaches a value. A binary one ignores the value.
+    #[track_caller]
+    fn wait_semaphore(&self, semaphore: &Semaphore, value: u64) -> Result<Node> {
+        self.push(NodeParams::WaitSemaphores(vec![(semaphore.clone(), value)]))
+    }
+
+    /// Waits on and writes up to 255 words of memory, in order. The device does not see the order
+    /// that a wait makes, so the write that it waits for must not be queued behind it.
+    #[track_caller]
+    fn memory_ops(&self, steps: impl IntoIterator<Item = MemoryOp>) -> Result<Node> {
+        self.push(NodeParams::MemoryOps(steps.into_iter().collect()))
+    }
+
+    /// Runs a copy of a graph, which may hold anything. The copy has graph buffers and conditions of
+    /// its own, and follows the same parameters.
+    #[track_caller]
+    fn embed(&self, child: &Graph) -> Result<Node> {
+        self.push(NodeParams::Child(child.clone()))
+    }
+
+    /// Runs the contents of a graph, and leaves that graph empty.
+    #[track_caller]
+    fn embed_moved(&self, child: &Graph) -> Result<Node> {
+        self.push(NodeParams::MovedChild(child.clone()))
+    }
+
+    /// Runs a body if the [`Test`] is not zero.
+    #[track_caller]
+    fn if_nonzero<R>(
+        &self,
+        test: impl Into<Test>,
+        body: impl FnOnce(&Path) -> Result<R>,
+    ) -> Result<Node> {
+        (self.cursor()?).conditional(ConditionalKind::If, test.into(), 1, |paths| {
+            body(&paths[0]).map(drop)
+        })
+    }
+
+    /// Runs one body if the [`Test`] is not zero, and the other if it is.
+    #[track_caller]
+    fn if_else<A, B>(
+        &self,
+        test: impl Into<Test>,
+        nonzero: impl FnOnce(&Path) -> Result<A>,
+        zero: impl FnOnce(&Path) -> Result<B>,
+    ) -> Result<Node> {
+        let build = |paths: &[Path]| nonzero(&paths[0]).and_then(|_| zero(&paths[1])).map(drop);
+        (self.cursor()?).conditional(ConditionalKind::If, test.into(), 2, build)
+    }
+
+    /// Runs a body, on the device, for as long as the [`Test`] is not zero. It is tested before each
+    /// pass. The closure runs once, to build the body.
+    ///
+    /// ```
+    /// # use cuweft::{Device, Graph, Ops};
+    /// # let device = Device::best()?;
+    /// // Each pass moves the queue up by one, until its head is zero.
+    /// let queue = device.buffer_from(&[3u32, 2, 0, 9])?;
+    /// let graph = Graph::new();
+    /// graph.path(&device).while_nonzero(&queue, |body| {
+    ///     let rest = body.alloc::<u32>(3)?;
+    ///     body.copy(&rest, &queue.slice(1..)?)?;
+    ///     body.copy(&queue, &rest)
+    /// })?;
+    /// graph.instantiate(&device)?.launch(&device.stream()?)?;
+    /// assert_eq!(queue.read()?, [0, 9, 9, 9]);
+    /// # Ok::<(), cuweft::Error>(())
+    /// ```
+    #[track_caller]
+    fn while_nonzero<R>(
+        &self,
+        test: impl Into<Test>,
+        body: impl FnOnce(&Path) -> Result<R>,
+    ) -> Result<Node> {
+        (self.cursor()?).conditional(ConditionalKind::While, test.into(), 1, |paths| {
+            body(&paths[0]).map(drop)
+        })
+    }
+
+    /// Runs the body that the [`Test`] numbers, or none if it is `count` or more. The closure builds
+    /// each body in turn.
+    #[track_caller]
+    fn switch<R>(
+        &self,
+        test: impl Into<Test>,
+        count: usize,
+        mut body: impl FnMut(usize, &Path) -> Result<R>,
+    ) -> Result<Node> {
+        let build = |paths: &[Path]| {
+            paths
+                .iter()
+                .enumerate()
+                .try_for_each(|(index, path)| body(index, path).map(drop))
+        };
+        (self.cursor()?).conditional(ConditionalKind::Switch, test.into(), count, build)
+    }
+
+    /// Allocates a [graph buffer](Buffer) with unspecified contents. On a stream that is not
+    /// capturing, it allocates an ordinary buffer.
+    #[track_caller]
+    fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.alloc_with(len, &AllocOptions::default())
+    }
+
+    /// As [`alloc`](Self::alloc), on another device or in other memory.
+    #[track_caller]
+    fn alloc_with<T: Pod>(&self, len: usize, options: &AllocOptions) -> Result<Buffer<T>> {
+        (self.cursor()?).alloc(len, options, None::<fn(&View<T>) -> Result<NodeParams>>)
+    }
+
+    /// As [`alloc`](Self::alloc), filled with a value in each launch.
+    #[track_caller]
+    fn alloc_filled<T: Pod>(
+        &self,
+        len: usize,
+        element: impl Into<Element<T>>,
+    ) -> Result<Buffer<T>> {
+        let fill = |to: &View<T>| {
+            Ok(NodeParams::Fill {
+                to: to.as_bytes(),
+                element: element.into().0,
+                rows: None,
+            })
+        };
+        (self.cursor()?).alloc(len, &AllocOptions::default(), Some(fill))
+    }
+
+    /// As [`alloc`](Self::alloc), set in each launch to a copy of `elements` that is taken now.
+    #[track_caller]
+    fn alloc_from<T: Pod>(&self, elements: &[T]) -> Result<Buffer<T>> {
+        let copy = |to: &View<T>| {
+            let from = to.device().buffer_from(elements)?.as_bytes();
+            Ok(NodeParams::Copy {
+                to: to.as_bytes(),
+                from,
+                strided: None,
+            })
+        };
+        (self.cursor()?).alloc(elements.len(), &AllocOptions::default(), Some(copy))
+    }
+
+    /// Frees a graph buffer or an output. On a stream that is not capturing, it also takes an
+    /// ordinary buffer, which goes when nothing else refers to it.
+    #[track_caller]
+    fn free<T: Pod>(&self, buffer: Buffer<T>) -> Result<Node> {
+        match self.cursor()? {
+            _ if buffer.is_empty() => Ok(Node::none()),
+            Cursor::Eager(stream) => stream.free_now(buffer.ir()).map(|()| Node::none()),
+            Cursor::Recording(path) => {
+                path.add(NodeParams::Free(buffer.as_bytes()), Location::caller())
+            }
+        }
+    }
+}
+
+impl Cursor<'_> {
+    /// Lets `build` add nodes. A stream gets them as a graph of their own, launched once.
+    fn build(self, build: impl FnOnce(&Path) -> Result<Node>) -> Result<Node> {
+        let stream = match self {
+            Cursor::Recording(path) => return build(&path),
+            Cursor::Eager(stream) => stream,
+        };
+        let graph = Graph::new();
+        build(&graph.path(stream.device()))?;
+        let mut exec = graph.instantiate_with(stream.device(), &ExecOptions::at(Level::None))?;
+        exec.launch(stream).map(|_| Node::none())
+    }
+
+    #[track_caller]
+    fn conditional(
+        self,
+        kind: ConditionalKind,
+        test: Test,
+        bodies: usize,
+        fill: impl FnOnce(&[Path]) -> Result<()>,
+    ) -> Result<Node> {
+        let site = Location::caller();
+        self.build(|path| {
+            path.add_then(
+                NodeParams::Conditional { kind, test, bodies },
+                site,
+                |node| {
+                    let device = path.device()?;
+                    let paths: Vec<_> = node
+                        .bodies()?
+                        .iter()
+                        .map(|body| body.path(&device))
+                        .collect();
+                    fill(&paths).map(|()| node)
+                },
+            )
+        })
+    }
+
+    #[track_caller]
+    fn alloc<T: Pod>(
+        self,
+        len: usize,
+        options: &AllocOptions,
+        initialize: Option<impl FnOnce(&View<T>) -> Result<NodeParams>>,
+    ) -> Result<Buffer<T>> {
+        let site: Site = Location::caller();
+        let device: Device = match (&options.device, &self) {
+            (Some(device), _) => device.clone(),
+            (None, Cursor::Eager(stream)) => stream.device().clone(),
+            (None, Cursor::Recording(path)) => path.device()?,
+        };
+        let buffer = match &self {
+            Cursor::Eager(_) => device.buffer_in(options.kind, len)?,
+            Cursor::Recording(_) => Buffer::for_graph(&device, len, options.kind, &options.peers)?,
+        };
+        let first = initialize
+            .map(|initialize| initialize(&buffer))
+            .transpose()?;
+        let node = match self {
+            Cursor::Eager(stream) => first
+                .map_or(Ok(()), |first| stream.run(first, site))
+                .map(|()| Node::none()),
+            Cursor::Recording(path) => {
+                path.add_then(NodeParams::Alloc(buffer.as_bytes()), site, |alloc| {
+                    first.map_or(Ok(alloc), |first| path.add(first, site))
+                })
+            }
+        }?;
+        Ok(buffer.ready_after(&node))
+    }
+}
+
+impl Target for Stream {
+    fn cursor(&self) -> Result<Cursor<'_>> {
+        Ok(match self.recording()? {
+            Some(recording) => Cursor::Recording(Cow::Owned(recording.path()?)),
+            None => Cursor::Eager(self),
+        })
+    }
+
+    fn as_stream(&self) -> Option<&Stream> {
+        Some(self)
+    }
+}
+
+impl Target for Path {
+    fn cursor(&self) -> Result<Cursor<'_>> {
+        Ok(Cursor::Recording(Cow::Borrowed(self)))
+    }
+}
+
+impl Target for Graph {
+    fn cursor(&self) -> Result<Cursor<'_>> {
+        Ok(Cursor::Recording(Cow::Owned(Path::new(
+            self,
+            None,
+            &[],
+            None,
+        ))))
+    }
+}
+
+impl Target for Node {
+    fn cursor(&self) -> Result<Cursor<'_>> {
+        let (graph, id) = self.locate()?;
+        Ok(Cursor::Recording(Cow::Owned(Path::new(
+            &graph,
+            None,
+            &[id],
+            None,
+        ))))
+    }
+}
+
+impl Ops for Stream {}
+impl Ops for Path {}
+impl Ops for Graph {}
+impl Ops for Node {}

@@ -1,0 +1,182 @@
+//! The size and attributes of a launch.
+
+use bytemuck::Pod;
+use cuweft_ir::{self as ir, Binding, CachePreference, ClusterPolicy, EdgeKind};
+
+use crate::{Count, View};
+
+/// Sizes along x, y and z: one [`Count`], or a tuple or array of two or three.
+#[derive(Clone, Debug)]
+pub struct Dims([Count; 3]);
+
+impl<X: Into<Count>> From<X> for Dims {
+    fn from(x: X) -> Self {
+        (x, 1, 1).into()
+    }
+}
+
+impl<X: Into<Count>, Y: Into<Count>> From<(X, Y)> for Dims {
+    fn from((x, y): (X, Y)) -> Self {
+        (x, y, 1).into()
+    }
+}
+
+impl<X: Into<Count>, Y: Into<Count>, Z: Into<Count>> From<(X, Y, Z)> for Dims {
+    fn from((x, y, z): (X, Y, Z)) -> Self {
+        Self([x.into(), y.into(), z.into()])
+    }
+}
+
+impl From<[u32; 3]> for Dims {
+    fn from(sides: [u32; 3]) -> Self {
+        Self(sides.map(Count::from))
+    }
+}
+
+/// The size and attributes of a launch. An empty grid launches nothing.
+///
+/// ```
+/// use cuweft::Shape;
+/// assert_eq!(Shape::linear(1000, 256).grid(), [4, 1, 1]);
+/// let tiles = Shape::new((8, 8), (16, 16)).shared_bytes(4096).cluster([2, 1, 1]);
+/// assert_eq!(tiles.block(), [16, 16, 1]);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub(super) ir: ir::Shape,
+    pub(super) attributes: ir::Attributes,
+    pub(super) bindings: Vec<Binding>,
+    pub(super) start: EdgeKind,
+}
+
+impl From<&Shape> for Shape {
+    fn from(shape: &Shape) -> Self {
+        shape.clone()
+    }
+}
+
+impl Shape {
+    /// A grid of blocks of threads.
+    pub fn new(grid: impl Into<Dims>, block: impl Into<Dims>) -> Self {
+        let mut bindings = Vec::new();
+        let mut sides = |Dims(counts), bind: fn(usize, ir::Count) -> Binding| {
+            std::array::from_fn(|axis| {
+                follow(&counts[axis], &mut bindings, |count| bind(axis, count))
+            })
+        };
+        let ir = ir::Shape {
+            grid: sides(grid.into(), Binding::Grid),
+            block: sides(block.into(), Binding::Block),
+            shared_bytes: 0,
+        };
+        Self {
+            ir,
+            attributes: ir::Attributes::default(),
+            bindings,
+            start: EdgeKind::Full,
+        }
+    }
+
+    /// As many blocks of `threads` as it takes to give each of `elements` a thread.
+    pub fn linear(elements: impl Into<Count>, threads: u32) -> Self {
+        Self::new(elements.into().scaled(1, threads.max(1).into()), threads)
+    }
+
+    /// Gives each block dynamic shared memory.
+    #[must_use]
+    pub fn shared_bytes(mut self, bytes: impl Into<Count>) -> Self {
+        self.bindings
+            .retain(|binding| !matches!(binding, Binding::SharedBytes(_)));
+        self.ir.shared_bytes = follow(&bytes.into(), &mut self.bindings, Binding::SharedBytes);
+        self
+    }
+
+    /// Groups blocks into clusters of this shape, which must divide the grid.
+    #[must_use]
+    pub fn cluster(mut self, blocks: [u32; 3]) -> Self {
+        self.attributes.cluster = Some(blocks);
+        self
+    }
+
+    /// Says where the blocks of a cluster go.
+    #[must_use]
+    pub fn cluster_policy(mut self, policy: ClusterPolicy) -> Self {
+        self.attributes.cluster_policy = Some(policy);
+        self
+    }
+
+    /// Makes all blocks resident together, so that the grid can synchronize. There can be at most
+    /// [`Kernel::resident_blocks`](crate::Kernel::resident_blocks).
+    #[must_use]
+    pub fn cooperative(mut self) -> Self {
+        self.attributes.cooperative = true;
+        self
+    }
+
+    /// Sets the priority; lower numbers run first. In a graph it counts with
+    /// [`node_priorities`](crate::ExecOptions::node_priorities).
+    #[must_use]
+    pub fn priority(mut self, priority: i32) -> Self {
+        self.attributes.priority = Some(priority);
+        self
+    }
+
+    /// Asks for a split between shared memory and cache.
+    #[must_use]
+    pub fn cache(mut self, preference: CachePreference) -> Self {
+        self.attributes.cache = Some(preference);
+        self
+    }
+
+    /// Asks that this share of the accesses to `view` stay in the second-level cache.
+    #[must_use]
+    pub fn persist<T: Pod>(mut self, view: &View<T>, percent: u8) -> Self {
+        let window = ir::AccessWindow {
+            view: view.any.ir.clone(),
+            persisting_percent: percent,
+        };
+        self.attributes.access_window = Some(Box::new(window));
+        self
+    }
+
+    /// Joins the new node to the kernels before it with edges of this kind. With a programmatic
+    /// kind, the kernel must run `griddepcontrol.wait` before it touches what they use. A stream
+    /// that is not capturing waits for them in full.
+    #[must_use]
+    pub fn start_on(mut self, kind: EdgeKind) -> Self {
+        self.start = kind;
+        self
+    }
+
+    /// Blocks along x, y and z.
+    pub fn grid(&self) -> [u32; 3] {
+        self.ir.grid
+    }
+
+    /// Threads per block along x, y and z.
+    pub fn block(&self) -> [u32; 3] {
+        self.ir.block
+    }
+
+    /// Dynamic shared memory per block.
+    pub fn dynamic_shared_bytes(&self) -> u32 {
+        self.ir.shared_bytes
+    }
+
+    /// Its attributes.
+    pub fn attributes(&self) -> &ir::Attributes {
+        &self.attributes
+    }
+}
+
+/// The count's default, with a binding added if it follows a parameter.
+fn follow(
+    Count(count): &Count,
+    bindings: &mut Vec<Binding>,
+    bind: impl FnOnce(ir::Count) -> Binding,
+) -> u32 {
+    if count.parameter().is_some() {
+        bindings.push(bind(count.clone()));
+    }
+    count.evaluate_as_side(&ir::Values::default())
+}
