@@ -1,6 +1,29 @@
 //! The CPU back end of cuweft.
+//!
+//! A [`Module`] lowers each kernel to a program over *rows*: a register of one warp is a row of 32
+//! values, and an instruction runs over all the rows of a block under a mask. That lets the compiler
+//! vectorize it and makes barriers and shuffles natural. Blocks run in parallel.
 
-pub mod memory;
+/// Compiles a function for each family of vector instructions, and picks one at run time.
+macro_rules! vectorized {
+    ($function:item) => {
+        #[multiversion::multiversion(targets(
+            "x86_64+avx512f+avx512bw+avx512dq+avx512vl+fma+bmi1+bmi2+popcnt",
+            "x86_64+avx2+fma+bmi1+bmi2+popcnt",
+        ))]
+        $function
+    };
+}
 
 mod device;
+mod fault;
+mod lanes;
+pub mod memory;
+mod module;
+mod program;
+mod run;
+
 pub use device::device;
+pub use fault::{Cause, Fault, Site};
+pub use module::{Kernel, LoadError, Module};
+pub use run::Launch;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use cuweft_backend::{self as backend, Error, Result, native};
 use cuweft_ir::{self as ir, ArgumentSlot, KernelFacts};
 
-use super::pending as interpreter;
 use super::perform::Scope;
 use super::{
     SHARED_BYTES_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK, THREADS_PER_MULTIPROCESSOR,
@@ -17,12 +16,12 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 pub(super) struct Module {
     parsed: Arc<cuweft_ptx::Module>,
-    loaded: interpreter::Module,
+    loaded: crate::Module,
 }
 
 impl Module {
     pub(super) fn load(parsed: &Arc<cuweft_ptx::Module>) -> Result<Self> {
-        let loaded = interpreter::Module::load(Arc::clone(parsed))
+        let loaded = crate::Module::load(Arc::clone(parsed))
             .map_err(|error| Error::Compile(error.to_string()))?;
         Ok(Self {
             parsed: Arc::clone(parsed),
@@ -75,7 +74,7 @@ impl backend::Module for Module {
 
 /// A kernel that the interpreter cannot run is refused only when it would have to.
 pub(super) struct Function {
-    kernel: Result<interpreter::Kernel>,
+    kernel: Result<crate::Kernel>,
     shared_bytes: u32,
 }
 
@@ -84,7 +83,7 @@ impl Function {
         native::concrete(native::get::<dyn backend::Function>(&kernel.native))
     }
 
-    pub(super) fn runnable(&self) -> Result<&interpreter::Kernel> {
+    pub(super) fn runnable(&self) -> Result<&crate::Kernel> {
         self.kernel.as_ref().map_err(Error::clone)
     }
 
@@ -100,7 +99,7 @@ impl Function {
             block,
             shared_bytes,
         } = launch.shape;
-        let run = interpreter::Launch {
+        let run = crate::Launch {
             cluster: launch
                 .attributes
                 .cluster
@@ -108,7 +107,7 @@ impl Function {
             cooperative: launch.attributes.cooperative,
             shared_bytes,
             set_conditional: &|handle, value| scope.set_condition(handle, value),
-            ..interpreter::Launch::new(grid, block, &parameters)
+            ..crate::Launch::new(grid, block, &parameters)
         };
         self.runnable()?.launch(&run).map(drop).map_err(fault)
     }

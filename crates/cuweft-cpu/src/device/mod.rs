@@ -6,7 +6,6 @@
 mod code;
 mod executable;
 mod graph_memory;
-mod pending;
 mod perform;
 mod queue;
 

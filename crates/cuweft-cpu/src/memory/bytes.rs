@@ -5,7 +5,8 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 /// The alignment of every allocation, as on a GPU.
 pub(super) const ALIGNMENT: usize = 256;
@@ -16,9 +17,17 @@ pub(super) const ALIGNMENT: usize = 256;
 ///
 /// Every bit pattern is valid for the type, it has interior mutability throughout, and its
 /// alignment divides [`ALIGNMENT`].
-pub(crate) unsafe trait Word {
+pub(crate) unsafe trait Word: Sized {
     fn get(&self) -> u64;
     fn set(&self, value: u64);
+    /// Replaces the value in one atomic step, and returns the old one.
+    fn modify(&self, new: impl Fn(u64) -> u64) -> u64;
+
+    #[inline(always)]
+    fn get_signed(&self) -> u64 {
+        let unused = 64 - 8 * size_of::<Self>();
+        ((self.get() << unused) as i64 >> unused) as u64
+    }
 }
 
 macro_rules! words {
@@ -33,6 +42,11 @@ macro_rules! words {
             #[inline(always)]
             fn set(&self, value: u64) {
                 self.store(value as _, Relaxed);
+            }
+
+            #[inline(always)]
+            fn modify(&self, new: impl Fn(u64) -> u64) -> u64 {
+                self.update(AcqRel, Acquire, |old| new(old.into()) as _).into()
             }
         }
     )*};
@@ -127,6 +141,12 @@ impl Bytes {
         {
             byte.store(*data, Relaxed);
         }
+    }
+}
+
+impl Default for Bytes {
+    fn default() -> Self {
+        Self::new(0).unwrap_or_else(|| alloc::handle_alloc_error(Layout::new::<[u8; ALIGNMENT]>()))
     }
 }
 

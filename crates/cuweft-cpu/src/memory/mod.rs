@@ -7,8 +7,8 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-pub(crate) use bytes::Bytes;
-pub(crate) use space::{Region, find};
+pub(crate) use bytes::{Bytes, Word};
+pub(crate) use space::{Extent, Region, find};
 
 /// Copies and fills move this many bytes at a time.
 const CHUNK: usize = 2048;
