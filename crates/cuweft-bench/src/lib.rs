@@ -1,1 +1,0 @@
-//! Benchmarks of cuweft beside direct driver calls.

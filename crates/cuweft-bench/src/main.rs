@@ -1,0 +1,216 @@
+//! Benchmarks of cuweft beside graphs built by direct driver calls. docs/benchmarks.md has the
+//! method and the figures.
+
+mod compare;
+mod costs;
+mod direct;
+mod heap;
+mod library;
+mod measure;
+mod program;
+mod report;
+mod table;
+mod workloads;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use cuweft::{Device, ExecOptions, Level, Pass};
+
+use compare::{Bench, Way};
+use direct::gpu::Gpu;
+use library::Session;
+use report::{Row, Timings};
+use workloads::{Case, Sizes};
+
+/// Times cuweft beside graphs built by direct driver calls, and prints Markdown tables.
+#[derive(Parser)]
+struct Options {
+    /// Only these: `solve`, or `chain:1M` for the sizes whose name holds that text [default: all]
+    #[arg(value_name = "WORKLOAD[:SIZE]")]
+    filters: Vec<String>,
+    /// Also run the solver on this Matrix Market file; may be repeated
+    #[arg(long, value_name = "FILE")]
+    matrix: Vec<PathBuf>,
+    /// Leave out the sweep over other sizes
+    #[arg(long)]
+    no_sweep: bool,
+    /// Run only small sizes, as on the CPU
+    #[arg(long)]
+    small: bool,
+    /// Measure the host's costs instead: building, updating and planning large graphs
+    #[arg(long, conflicts_with_all = ["filters", "matrix", "json"])]
+    costs: bool,
+    /// The optimization level
+    #[arg(long, default_value_t)]
+    level: Level,
+    /// Switch off these passes
+    #[arg(long, value_name = "PASS", value_delimiter = ',')]
+    without: Vec<Pass>,
+    /// Also time cuweft at level none
+    #[arg(long)]
+    unoptimized: bool,
+    /// Print what the optimizer did with each case, on standard error
+    #[arg(long)]
+    explain: bool,
+    /// Run nothing: print each case's plan, at its full size even on the CPU
+    #[arg(long, conflicts_with_all = ["costs", "json"])]
+    plan: bool,
+    /// With --plan, write the generated PTX into this folder
+    #[arg(long, value_name = "FOLDER", requires = "plan")]
+    save_ptx: Option<PathBuf>,
+    /// About how long to time each case
+    #[arg(long, default_value = "0.15", value_parser = seconds)]
+    seconds: Duration,
+    /// Print a JSON list with an object for each case
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+fn main() -> ExitCode {
+    let outcome = run(&Options::parse()).inspect_err(|error| eprintln!("error: {error:#}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(options: &Options) -> Result<()> {
+    let mut bench = options.bench()?;
+    let suites: &[Sizes] = match (options.small, options.no_sweep) {
+        (true, _) => &[Sizes::Small],
+        (false, true) => &[Sizes::Standard],
+        (false, false) => &[Sizes::Standard, Sizes::Sweep],
+    };
+    eprintln!("Device: {}", bench.session.device);
+    if options.plan {
+        return options.print_plans(&bench, suites);
+    }
+    if bench.gpu.is_none() {
+        eprintln!(
+            "Without a GPU there is no baseline. Sizes are small, and gains are over level none."
+        );
+    }
+    match (options.costs, options.small || bench.gpu.is_none()) {
+        (true, true) => {
+            costs::print_host_costs(&bench, &[100, 1000])?;
+            costs::print_planning(&bench, &[1000, 10_000])
+        }
+        (true, false) => {
+            costs::print_host_costs(&bench, &[100, 1000, 100_000])?;
+            costs::print_planning(&bench, &[10_000, 100_000])
+        }
+        (false, true) => options.compare(&mut bench, &[Sizes::Small]),
+        (false, false) => options.compare(&mut bench, suites),
+    }
+}
+
+impl Options {
+    fn bench(&self) -> Result<Bench> {
+        let device = Device::best()?;
+        let mut options = ExecOptions::at(self.level);
+        options.optimizer.disabled.clone_from(&self.without);
+        Ok(Bench {
+            gpu: Gpu::of(&device)?,
+            session: Session::new(device)?,
+            options,
+            budget: self.seconds,
+            extra: Vec::new(),
+        })
+    }
+
+    fn compare(&self, bench: &mut Bench, suites: &[Sizes]) -> Result<()> {
+        let (mut rows, mut failures) = (Vec::new(), 0);
+        for (sizes, cases) in self.select(suites)? {
+            let eager = (sizes != Sizes::Sweep).then_some(Way::Eager);
+            let unoptimized = self.unoptimized.then_some(Way::Unoptimized);
+            bench.extra = eager.into_iter().chain(unoptimized).collect();
+            let table = (!self.json).then(|| Timings::start(bench));
+            for case in cases {
+                let row = self.run_case(bench, sizes, case);
+                failures += usize::from(!row.as_ref().is_some_and(|row| row.comparison.identical));
+                table
+                    .iter()
+                    .zip(&row)
+                    .for_each(|(table, row)| table.add(row));
+                rows.extend(row);
+            }
+        }
+        if self.json {
+            let objects: Vec<_> = rows.iter().map(Row::to_json).collect();
+            println!("{}", serde_json::to_string_pretty(&objects)?);
+        } else if bench.gpu.is_some() {
+            report::print_instantiation(&rows);
+            report::print_summary(&rows);
+        }
+        ensure!(failures == 0, "{failures} of the cases failed");
+        Ok(())
+    }
+
+    /// A failure is printed, so that the other cases still run.
+    fn run_case(&self, bench: &Bench, sizes: Sizes, case: Case) -> Option<Row> {
+        let outcome = (case.build)().and_then(|workload| bench.compare(&workload));
+        let comparison = outcome
+            .inspect_err(|error| eprintln!("{case} failed: {error:#}"))
+            .ok()?;
+        if self.explain {
+            eprintln!("{case}\n{}", comparison.explanation);
+        }
+        Some(Row {
+            case,
+            sizes,
+            comparison,
+        })
+    }
+
+    fn print_plans(&self, bench: &Bench, suites: &[Sizes]) -> Result<()> {
+        for case in self
+            .select(suites)?
+            .into_iter()
+            .flat_map(|(_, cases)| cases)
+        {
+            let workload = (case.build)()?;
+            let planned = bench.plan(&workload, &bench.options)?;
+            let (exec, time) = (&planned.exec, planned.instantiation);
+            println!("{case}, planned in {time:.1?}\n{}", exec.explain());
+            if let Some(folder) = &self.save_ptx {
+                let stem = case
+                    .to_string()
+                    .replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+                fs::create_dir_all(folder)?;
+                for (index, ptx) in exec.generated_ptx().into_iter().enumerate() {
+                    fs::write(folder.join(format!("{stem}.{index}.ptx")), ptx)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The cases that pass the filters, leaving out suites that have none.
+    fn select(&self, suites: &[Sizes]) -> Result<Vec<(Sizes, Vec<Case>)>> {
+        let cases = |&sizes: &Sizes| (sizes, workloads::cases(sizes, &self.matrix));
+        let mut suites: Vec<_> = suites.iter().map(cases).collect();
+        let all = || suites.iter().flat_map(|(_, cases)| cases);
+        for filter in &self.filters {
+            let names = all().map(Case::to_string);
+            ensure!(
+                all().any(|case| case.matches(filter)),
+                "`{filter}` matches none of these cases:\n{}",
+                names.collect::<Vec<_>>().join("\n")
+            );
+        }
+        let wanted = |case: &Case| {
+            self.filters.is_empty() || self.filters.iter().any(|filter| case.matches(filter))
+        };
+        suites
+            .iter_mut()
+            .for_each(|(_, cases)| cases.retain(wanted));
+        suites.retain(|(_, cases)| !cases.is_empty());
+        Ok(suites)
+    }
+}
