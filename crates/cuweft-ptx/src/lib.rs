@@ -3,11 +3,17 @@
 //! [`parse`] reads text into a [`Module`] whose instructions are still generic (guard, opcode,
 //! modifiers, operands), so any valid PTX survives a trip through `Display`. [`decode`] turns one
 //! function into typed [`code`], and [`semantics`] says what that code computes.
+//!
+//! For the optimizer, [`analysis`] reads a kernel once, [`footprint`] says what one launch of it
+//! touches, and [`compose`] builds one kernel out of many.
 
 #![forbid(unsafe_code)]
 
+pub mod analysis;
 pub mod code;
+pub mod compose;
 mod decode;
+pub mod footprint;
 mod interface;
 mod parse;
 mod print;

@@ -1,0 +1,116 @@
+//! What all threads of a generated kernel do together.
+
+use super::module::{Writer, emit};
+use super::{Branch, BranchKind, CACHE_LINE, Gathering, Prefetch, Step};
+
+impl Writer<'_> {
+    pub(super) fn kernel(&mut self) {
+        emit!(self, ".reg .u32 %thread, %block, %blocks;");
+        emit!(
+            self,
+            "mov.u32 %thread, %tid.x;\nmov.u32 %block, %ctaid.x;\nmov.u32 %blocks, %nctaid.x;"
+        );
+        if let Some(prefetches) = &self.recipe.early {
+            emit!(self, "griddepcontrol.launch_dependents;");
+            prefetches
+                .iter()
+                .for_each(|prefetch| self.prefetch(prefetch));
+            emit!(self, "griddepcontrol.wait;");
+        }
+        if let Gathering::Grid(counter) = self.recipe.gathering {
+            let pointer = self.global_pointer(counter);
+            emit!(self, ".reg .u64 %arrivals;\nmov.u64 %arrivals, {pointer};");
+            emit!(self, ".reg .u32 %expected;\nmov.u32 %expected, 0;");
+        }
+        self.steps(&self.recipe.steps);
+    }
+
+    /// Each warp takes 32 lines in a row, and neighbouring rows go to different blocks.
+    fn prefetch(&mut self, prefetch: &Prefetch) {
+        let (again, done) = (self.label(), self.label());
+        let start = self.global_pointer(prefetch.pointer);
+        let (warp, lane) = self.split("%thread", 32);
+        let line = self.compute("u32", "mad.lo.u32", format!("{warp}, %blocks, %block"));
+        emit!(
+            self,
+            "mad.lo.u32 {line}, {line}, 32, {lane};\n{again}:\n.pragma \"nounroll\";"
+        );
+        self.jump_if(&line, "ge", prefetch.lines, &done);
+        let address = self.compute(
+            "u64",
+            "mad.wide.u32",
+            format!("{line}, {CACHE_LINE}, {start}"),
+        );
+        emit!(self, "prefetch.global.L2 [{address}];");
+        emit!(
+            self,
+            "mad.lo.u32 {line}, %blocks, {}, {line};",
+            self.recipe.threads
+        );
+        emit!(self, "bra {again};\n{done}:");
+    }
+
+    fn steps(&mut self, steps: &[Step]) {
+        for step in steps {
+            match step {
+                Step::Stage(stage) => self.stage(stage),
+                Step::Barrier => self.barrier(),
+                Step::Branch(branch) => self.branch(branch),
+                Step::Repeat(records, steps) if records.count == 1 => {
+                    self.with_record(*records, "0", |writer| writer.steps(steps));
+                }
+                Step::Repeat(records, steps) => {
+                    let (pass, again) = (self.compute("u32", "mov.u32", 0), self.label());
+                    emit!(self, "{again}:\n.pragma \"nounroll\";");
+                    self.with_record(*records, &pass, |writer| writer.steps(steps));
+                    emit!(self, "add.u32 {pass}, {pass}, 1;");
+                    self.jump_if(&pass, "lt", records.count, &again);
+                }
+            }
+        }
+    }
+
+    fn barrier(&mut self) {
+        match self.recipe.gathering {
+            Gathering::Block => emit!(self, "bar.sync 0;"),
+            Gathering::Cluster => emit!(self, "barrier.cluster.arrive;\nbarrier.cluster.wait;"),
+            Gathering::Grid(_) => {
+                let (again, done) = (self.label(), self.label());
+                emit!(self, "bar.sync 0;\nadd.u32 %expected, %expected, %blocks;");
+                self.jump_if("%thread", "ne", 0, &done);
+                emit!(
+                    self,
+                    "red.release.gpu.global.add.u32 [%arrivals], 1;\n{again}:"
+                );
+                let arrived = self.compute("u32", "ld.acquire.gpu.global.u32", "[%arrivals]");
+                // The count wraps, so it is behind when the difference has its top bit set.
+                let lead = self.compute("u32", "sub.u32", format!("{arrived}, %expected"));
+                self.jump_if(&lead, "ge", 1u32 << 31, &again);
+                emit!(self, "{done}:\nbar.sync 0;");
+            }
+        }
+    }
+
+    fn branch(&mut self, branch: &Branch) {
+        let (test, done) = (self.label(), self.label());
+        let pointer = self.global_pointer(branch.value);
+        emit!(self, "{test}:");
+        let value = self.compute("u32", "ld.global.u32", format!("[{pointer}]"));
+        for (body, number) in branch.bodies.iter().zip(0u32..) {
+            let next = self.label();
+            match (branch.kind, number) {
+                (BranchKind::Switch, _) => self.jump_if(&value, "ne", number, &next),
+                (BranchKind::If | BranchKind::While, 0) => self.jump_if(&value, "eq", 0, &next),
+                (BranchKind::If | BranchKind::While, _) => {}
+            }
+            self.steps(body);
+            let onward = if branch.kind == BranchKind::While {
+                &test
+            } else {
+                &done
+            };
+            emit!(self, "bra {onward};\n{next}:");
+        }
+        emit!(self, "{done}:");
+    }
+}
