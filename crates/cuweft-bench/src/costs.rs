@@ -186,8 +186,8 @@ fn sample_runs(
     Ok(())
 }
 
-/// Times the instantiation of long programs with the optimizer on. Their few patterns are compiled
-/// beforehand, so what grows is the planning and the driver's own instantiation.
+/// Times the instantiation of long programs with the optimizer on. It takes the faster of two, which
+/// compiles nothing, so what grows is the planning and the driver's own instantiation.
 pub(crate) fn print_planning(bench: &Bench, kernel_counts: &[usize]) -> Result<()> {
     let titles = [
         "Kernels",
@@ -196,19 +196,26 @@ pub(crate) fn print_planning(bench: &Bench, kernel_counts: &[usize]) -> Result<(
         "Peak heap, MiB",
     ];
     let table = Table::start(0, &titles);
-    let plan = |kernels| {
+    for &kernels in kernel_counts {
         let program = long_program(kernels);
-        let written = Written::new(&bench.session, &program, &Inputs::default())?;
-        let (planned, heap) = heap::watch(|| written.instantiate(&bench.options));
-        planned.map(|planned| {
-            [
-                kernels.to_string(),
-                planned.exec.nodes_planned().to_string(),
-                figure(planned.instantiation.as_secs_f64() * 1e3),
-                figure(heap.peak as f64 / f64::from(1 << 20)),
-            ]
-        })
-    };
-    plan(100)?;
-    (kernel_counts.iter()).try_for_each(|&kernels| plan(kernels).map(|cells| table.row(cells)))
+        let plan = || {
+            let written = Written::new(&bench.session, &program, &Inputs::default())?;
+            let (planned, heap) = heap::watch(|| written.instantiate(&bench.options));
+            planned.map(|planned| {
+                (
+                    planned.instantiation,
+                    planned.exec.nodes_planned(),
+                    heap.peak,
+                )
+            })
+        };
+        let (time, nodes, peak) = plan()?.min(plan()?);
+        table.row([
+            kernels.to_string(),
+            nodes.to_string(),
+            figure(time.as_secs_f64() * 1e3),
+            figure(peak as f64 / f64::from(1 << 20)),
+        ]);
+    }
+    Ok(())
 }

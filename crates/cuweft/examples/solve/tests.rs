@@ -87,6 +87,7 @@ fn files_as_people_save_them_read_like_a_clean_one() -> anyhow::Result<()> {
     assert_eq!(clean.b, [0.75, 0.5, 1.0]);
     let spellings = [
         CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
         CLEAN.replace('\n', "\n\n \t\n"),
         CLEAN.replace(' ', " \t "),
         CLEAN.replace("2 2", "% Another comment.\n  2 2"),
@@ -122,8 +123,9 @@ fn a_damaged_file_is_refused_with_the_cause() {
     assert_refused(&general(""), "truncated");
     assert_refused(&CLEAN.replace("3 3 6.0\n", ""), "truncated");
     assert_refused(&CLEAN.replace("3 3 6.0\n", "3 3"), "truncated");
-    assert_refused(&CLEAN.replace("real", "complex"), "`complex`");
-    assert_refused(&CLEAN.replace("real", "pattern"), "`pattern`");
+    assert_refused(&CLEAN.replace("real", "complex"), "needs real");
+    assert_refused(&CLEAN.replace("real", "pattern"), "needs real");
+    assert_refused(&CLEAN.replace("symm", "skew-symm"), "needs general");
     assert_refused(&CLEAN.replace("5.0", "NaN"), "line 6: `nan`");
     assert_refused(&CLEAN.replace("5.0", "1e999"), "line 6: `1e999`");
     assert_refused(&CLEAN.replace("5.0", "5,5"), "line 6: `5,5`");

@@ -25,6 +25,7 @@ pub(super) fn parse(text: &str) -> Result<CooMatrix<f64>> {
 
 fn respell(text: &str) -> Result<String> {
     let text = text.trim_start_matches('\u{feff}').to_ascii_lowercase();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut lines = (text.lines().map(str::trim).zip(1u64..)).filter(|(line, _)| !line.is_empty());
     let (first, _) = lines.next().context("the file is empty")?;
     let (mut strict, is_sparse) = banner(first)?;
@@ -50,10 +51,17 @@ fn banner(line: &str) -> Result<(String, bool)> {
             "the file must start with a line like `%%MatrixMarket matrix coordinate real general`"
         );
     };
-    ensure!(
-        matches!(field, "real" | "integer"),
-        "the matrix is of type `{field}`, and the solver needs `real` or `integer`"
-    );
+    for (word, allowed) in [
+        (format, ["coordinate", "array"].as_slice()),
+        (field, &["real", "integer"]),
+        (symmetry, &["general", "symmetric"]),
+    ] {
+        ensure!(
+            allowed.contains(&word),
+            "the first line says {word:?}, and the solver needs {}",
+            allowed.join(" or ")
+        );
+    }
     let banner = format!("%%matrixmarket matrix {format} real {symmetry}\n");
     Ok((banner, format != "array"))
 }
