@@ -34,7 +34,7 @@ const DRIVER: Library = Library {
         cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2
         cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize
         cuMemAlloc_v2 cuMemFree_v2 cuMemAllocManaged cuMemHostAlloc cuMemFreeHost cuMemGetInfo_v2
-        cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolSetAttribute
+        cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolSetAttribute cuMemPoolSetAccess
         cuMemAllocFromPoolAsync cuMemAllocAsync cuMemFreeAsync
         cuMemcpyAsync cuMemcpy3DAsync_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
         cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async

@@ -3,7 +3,7 @@
 use cuweft_ir::NodeId;
 
 /// The result of a back end's call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong in a back end. Each message is complete in itself.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

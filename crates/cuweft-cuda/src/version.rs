@@ -22,6 +22,10 @@ impl Version {
     pub(crate) fn from_driver(encoded: u32) -> Self {
         Self::new(encoded / 1000, encoded % 1000 / 10)
     }
+
+    pub(crate) fn to_driver(self) -> u32 {
+        self.major * 1000 + self.minor * 10
+    }
 }
 
 impl fmt::Display for Version {

@@ -44,6 +44,6 @@ pub use placement::{Addresses, Arena};
 pub use resource::{
     ArgumentSlot, Buffer, BufferInfo, Callback, Condition, ConditionInfo, Event, Kernel,
     KernelFacts, KernelInfo, MemoryKind, Module, ModuleInfo, Native, Object, ObjectInfo, Placed,
-    Resource, Semaphore, Storage, View,
+    Resource, Semaphore, Storage, View, WeakResource,
 };
 pub use transfer::{Copy, Fill, Rows, Side, Strided};

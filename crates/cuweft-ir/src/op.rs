@@ -110,6 +110,8 @@ pub enum MemoryOp {
 pub struct Foreign {
     /// The back end's graph.
     pub graph: Object,
+    /// Whether it holds only what a conditional body may hold.
+    pub fits_in_body: bool,
 }
 
 /// The work of one node.
@@ -340,7 +342,9 @@ impl Op {
             }
             Op::Copy(Copy { to, .. }) | Op::Fill(Fill { to, .. }) => Some(to.buffer.device),
             Op::Conditional(conditional) => Some(conditional.device),
-            Op::RecordEvent(object) | Op::Foreign(Foreign { graph: object }) => Some(object.device),
+            Op::RecordEvent(object) | Op::Foreign(Foreign { graph: object, .. }) => {
+                Some(object.device)
+            }
             Op::SignalSemaphores(list) | Op::WaitSemaphores(list) => {
                 list.first().map(|first| first.semaphore.device)
             }

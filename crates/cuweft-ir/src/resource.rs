@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use crate::DeviceId;
 
@@ -30,6 +30,26 @@ impl<T> Resource<T> {
     /// Whether anything else holds this resource.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
+    }
+
+    /// A reference that does not keep it.
+    pub fn downgrade(&self) -> WeakResource<T> {
+        WeakResource(Arc::downgrade(&self.0))
+    }
+}
+
+/// A [`Resource`] that may have been dropped.
+pub struct WeakResource<T>(Weak<(u64, T)>);
+
+impl<T> WeakResource<T> {
+    /// The resource, if anything still holds it.
+    pub fn upgrade(&self) -> Option<Resource<T>> {
+        self.0.upgrade().map(Resource)
+    }
+
+    /// Whether anything still holds it.
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
     }
 }
 

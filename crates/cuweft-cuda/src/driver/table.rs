@@ -139,6 +139,11 @@ function_table! {
         attr: CUmemPool_attribute,
         value: *mut ::core::ffi::c_void,
     ) -> CUresult;
+    pub fn cuMemPoolSetAccess(
+        pool: CUmemoryPool,
+        map: *const CUmemAccessDesc,
+        count: usize,
+    ) -> CUresult;
     pub fn cuMemPoolCreate(pool: *mut CUmemoryPool, poolProps: *const CUmemPoolProps) -> CUresult;
     pub fn cuMemPoolDestroy(pool: CUmemoryPool) -> CUresult;
     pub fn cuMemAllocFromPoolAsync(

@@ -67,6 +67,7 @@ fn in_conditional_body(op: &Op, conditional: &Conditional) -> Result<(), Problem
     match op {
         Op::Empty | Op::Kernel(_) | Op::Child(_) | Op::Conditional(_) | Op::Alloc(_) => {}
         Op::Free(buffer) if buffer.is_graph_buffer() => {}
+        Op::Foreign(foreign) if foreign.fits_in_body => {}
         Op::Copy(_) | Op::Fill(_) => {
             let mut refused = None;
             op.for_each_view(|view, _| {

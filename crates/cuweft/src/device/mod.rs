@@ -187,15 +187,3 @@ impl fmt::Debug for Device {
         write!(f, "{}", self.id())
     }
 }
-
-/// Holds the CUDA back end's place until it lands.
-mod cuweft_cuda {
-    pub(super) fn device(_: u16) -> cuweft_backend::Result<Box<dyn cuweft_backend::Device>> {
-        Err(cuweft_backend::Error::Unavailable(
-            "there is no CUDA back end".into(),
-        ))
-    }
-    pub(super) fn device_count() -> cuweft_backend::Result<u16> {
-        Ok(0)
-    }
-}

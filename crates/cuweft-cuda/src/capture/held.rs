@@ -1,0 +1,146 @@
+//! Memory at the addresses that a capture's memory nodes had.
+//!
+//! Captured kernels have those addresses among their arguments, where nothing says which words are
+//! pointers. So the addresses are kept and the nodes are not: once the captured graph is destroyed,
+//! a new memory node is given its addresses again, and is launched and left unfreed. The driver does
+//! not promise that, so each address is checked.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use cuweft_backend::{self as backend, Error, Memory, Result, native};
+use cuweft_ir::{Buffer, MemoryKind, Placed, Storage};
+
+use crate::Queue;
+use crate::context::Context;
+use crate::graph::{Node, OwnedExec, OwnedGraph};
+
+/// Allocations this close together are held as one, since no other graph's fits between them.
+const GAP_BYTES: u64 = 2 << 20;
+/// How many free ranges at lower addresses are filled before giving up.
+const MOST_DETOURS: usize = 64;
+
+struct Held {
+    context: &'static Context,
+    address: u64,
+    _exec: OwnedExec,
+    _graph: OwnedGraph,
+}
+
+/// Destroys `captured`, and returns buffers that cover its `allocations`.
+pub(super) fn hold(captured: OwnedGraph, allocations: Vec<Range<u64>>) -> Result<Vec<Buffer>> {
+    let context = captured.context;
+    let graphs = {
+        let _choosing = context.graph_addresses.lock();
+        drop(captured);
+        let mut detours = Vec::new();
+        let spans = spans(allocations).into_iter();
+        spans
+            .map(|span| Ok((claim(context, &span, &mut detours)?, span)))
+            .collect::<Result<Vec<_>>>()?
+    };
+    let queue = Queue::new(context)?;
+    graphs
+        .into_iter()
+        .map(|(graph, span)| allocate(graph, &span, &queue))
+        .collect()
+}
+
+fn spans(mut allocations: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    allocations.sort_unstable_by_key(|range| range.start);
+    allocations.dedup_by(|next, span| {
+        let joins = next.start < span.end + GAP_BYTES;
+        if joins {
+            span.end = span.end.max(next.end);
+        }
+        joins
+    });
+    allocations
+}
+
+/// A graph whose one node allocates `span`. Tries that land below it stay in `detours`, to keep
+/// those ranges from being chosen again.
+fn claim(
+    context: &'static Context,
+    span: &Range<u64>,
+    detours: &mut Vec<OwnedGraph>,
+) -> Result<OwnedGraph> {
+    let bytes = span.end - span.start;
+    for _ in 0..MOST_DETOURS {
+        let (mut graph, mut node) = (
+            OwnedGraph::new(context)?,
+            Node::alloc(context.device, bytes, &[]),
+        );
+        // SAFETY: the description points to nothing.
+        unsafe { graph.add_root(&mut node) }?;
+        match node.allocated_address() {
+            address if address == span.start => return Ok(graph),
+            address if address + bytes <= span.start => detours.push(graph),
+            _ => break,
+        }
+    }
+    Err(Error::Unsupported(format!(
+        "the captured calls allocate {bytes} bytes whose address the driver did not give out again; \
+         allocate them beforehand, as a workspace"
+    )))
+}
+
+fn allocate(mut graph: OwnedGraph, span: &Range<u64>, queue: &Queue) -> Result<Buffer> {
+    let (context, address) = (graph.context, span.start);
+    let exec = graph.instantiate(&mut Default::default())?;
+    // SAFETY: the graph only allocates.
+    unsafe { context.enter()?.cuGraphLaunch(exec.raw(), queue.raw()) }?;
+    let held = Held {
+        context,
+        address,
+        _exec: exec,
+        _graph: graph,
+    };
+    backend::Queue::synchronize(queue)?;
+    let storage = Storage::Fixed(Placed {
+        address,
+        native: native::wrap::<dyn Memory>(Box::new(held)),
+    });
+    let buffer = Buffer::with_storage(
+        context.info.id,
+        MemoryKind::Device,
+        span.end - span.start,
+        storage,
+    );
+    buffer
+        .name
+        .get_or_init(|| "temporaries of captured calls".to_owned());
+    Ok(buffer)
+}
+
+impl Memory for Held {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        None
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // SAFETY: no work uses the memory. For a memory node's allocation, this call does not wait.
+        self.context
+            .destroy(|driver| unsafe { driver.cuMemFree_v2(self.address) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn near_and_reused_allocations_share_a_span_and_far_ones_do_not() {
+        let far = 1024 + GAP_BYTES;
+        assert_eq!(
+            spans(vec![far..far + 1, 512..1024, 0..100, 0..700]),
+            [0..1024, far..far + 1]
+        );
+    }
+}

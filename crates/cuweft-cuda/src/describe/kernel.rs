@@ -1,0 +1,153 @@
+//! A launch: its function, shape, arguments and attributes.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cuweft_backend::Result;
+use cuweft_ir::{AccessWindow, Attributes, CachePreference, ClusterPolicy, Condition, Launch};
+
+use super::{Locate, Scratch};
+use crate::Version;
+use crate::context::Context;
+use crate::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS_v3, CUaccessPolicyWindow, CUaccessProperty, CUclusterSchedulingPolicy,
+    CUdevice_attribute, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchAttributeValue,
+};
+use crate::module::Function;
+
+impl Scratch {
+    /// Also lifts those limits of the function that the launch is past.
+    pub(crate) fn kernel(
+        &mut self,
+        launch: &Launch,
+        address_of: Locate<'_>,
+        handle_of: &dyn Fn(&Condition) -> u64,
+    ) -> Result<CUDA_KERNEL_NODE_PARAMS_v3> {
+        let (function, facts, shape) = (
+            Function::of(&launch.kernel),
+            &launch.kernel.facts,
+            &launch.shape,
+        );
+        function.allow_shared_bytes(shape.shared_bytes)?;
+        if let Some(cluster) = launch.attributes.cluster.or(facts.required_cluster) {
+            function.allow_cluster(cluster)?;
+        }
+        launch.pack(&mut self.arguments, address_of, handle_of);
+        // The driver reads one pointer for each argument, and that argument's size behind it.
+        assert!(self.arguments.len() >= facts.argument_bytes() as usize);
+        let first = self.arguments.as_mut_ptr();
+        self.argument_pointers.clear();
+        (self.argument_pointers).extend(
+            facts
+                .arguments
+                .iter()
+                .map(|slot| first.wrapping_add(slot.offset as usize).cast::<c_void>()),
+        );
+        Ok(CUDA_KERNEL_NODE_PARAMS_v3 {
+            func: function.raw(),
+            gridDimX: shape.grid[0],
+            gridDimY: shape.grid[1],
+            gridDimZ: shape.grid[2],
+            blockDimX: shape.block[0],
+            blockDimY: shape.block[1],
+            blockDimZ: shape.block[2],
+            sharedMemBytes: shape.shared_bytes,
+            kernelParams: if facts.arguments.is_empty() {
+                ptr::null_mut()
+            } else {
+                self.argument_pointers.as_mut_ptr()
+            },
+            ..Default::default()
+        })
+    }
+}
+
+/// The attributes that a launch sets; most set none.
+pub(crate) fn attributes(
+    launch: &Launch,
+    address_of: Locate<'_>,
+) -> Result<Vec<CUlaunchAttribute>> {
+    let Attributes {
+        cluster,
+        cluster_policy,
+        cooperative,
+        priority,
+        cache,
+        access_window,
+    } = &launch.attributes;
+    let context = || Function::of(&launch.kernel).context;
+    let mut list = Vec::new();
+    let mut push = |id, set: &dyn Fn(&mut CUlaunchAttributeValue)| {
+        let mut attribute = CUlaunchAttribute {
+            id,
+            ..Default::default()
+        };
+        set(&mut attribute.value);
+        list.push(attribute);
+    };
+    if let Some([x, y, z]) = *cluster {
+        push(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|value| {
+            (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
+        });
+    }
+    if let Some(policy) = cluster_policy {
+        let policy = match policy {
+            ClusterPolicy::Spread => CUclusterSchedulingPolicy::CU_CLUSTER_SCHEDULING_POLICY_SPREAD,
+            ClusterPolicy::LoadBalancing => {
+                CUclusterSchedulingPolicy::CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
+            }
+        };
+        push(
+            Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+            &|value| value.clusterSchedulingPolicyPreference = policy,
+        );
+    }
+    if *cooperative {
+        push(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| {
+            value.cooperative = 1
+        });
+    }
+    if let Some(priority) = *priority {
+        push(Id::CU_LAUNCH_ATTRIBUTE_PRIORITY, &|value| {
+            value.priority = priority
+        });
+    }
+    if let Some(cache) = cache {
+        context()
+            .driver
+            .require("a cache preference", Version::new(12, 5))?;
+        let shared_percent = match cache {
+            CachePreference::Shared => 100,
+            CachePreference::Equal => 50,
+            CachePreference::L1 => 0,
+        };
+        push(
+            Id::CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            &|value| value.sharedMemCarveout = shared_percent,
+        );
+    }
+    if let Some(window) = access_window {
+        let window = policy_window(context(), window, address_of)?;
+        push(Id::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, &|value| {
+            value.accessPolicyWindow = window
+        });
+    }
+    Ok(list)
+}
+
+/// A window is a hint, so one that is too long for the device covers what it can.
+fn policy_window(
+    context: &Context,
+    window: &AccessWindow,
+    address_of: Locate<'_>,
+) -> Result<CUaccessPolicyWindow> {
+    let most =
+        context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE)?;
+    Ok(CUaccessPolicyWindow {
+        base_ptr: ptr::without_provenance_mut(address_of(&window.view) as usize),
+        num_bytes: window.view.bytes.min(most.into()) as usize,
+        hitRatio: f32::from(window.persisting_percent) / 100.0,
+        hitProp: CUaccessProperty::CU_ACCESS_PROPERTY_PERSISTING,
+        missProp: CUaccessProperty::CU_ACCESS_PROPERTY_STREAMING,
+    })
+}

@@ -1,0 +1,221 @@
+//! An instantiated plan: launches, updates and outputs.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cuweft_backend::{self as backend, Error, ExecFlags, Memory, Result, native};
+use cuweft_ir::verify::Verified;
+use cuweft_ir::{Addresses, Buffer, NodeId, Op};
+
+use super::lower::GraphBuffer;
+use super::{LoweredGraph, OwnedExec};
+use crate::Queue;
+use crate::context::Context;
+use crate::driver::sys::{
+    CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphInstantiate_flags as Flag,
+    CUgraphInstantiateResult as Verdict, CUgraphNode,
+};
+use crate::error::reword;
+use crate::memory::Allocation;
+
+/// An executable with the graph that it came from, whose nodes every update names.
+pub struct Executable {
+    exec: OwnedExec,
+    source: LoweredGraph,
+    /// How many host calls there may be before those that updates replaced are looked for.
+    sweep_at: usize,
+}
+
+impl Executable {
+    pub(crate) fn new(mut source: LoweredGraph, plan: &Verified, flags: ExecFlags) -> Result<Self> {
+        let flag = |is_set, flag: Flag| if is_set { u64::from(flag.0) } else { 0 };
+        let mut params = CUDA_GRAPH_INSTANTIATE_PARAMS {
+            flags: flag(
+                flags.device_launch,
+                Flag::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH,
+            ) | flag(
+                flags.node_priorities,
+                Flag::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY,
+            ),
+            ..Default::default()
+        };
+        let exec = source.graph.instantiate(&mut params).map_err(|error| {
+            let error = reword(error, |why| format!("{why}{}", explain(params.result_out)));
+            match plan
+                .nodes()
+                .find(|&(id, _)| source.raw_node(id) == Some(params.hErrNode_out))
+            {
+                Some((id, _)) => Error::AtNode(id, Box::new(error)),
+                None => error,
+            }
+        })?;
+        let mut executable = Self {
+            exec,
+            sweep_at: 2 * source.host_calls.len(),
+            source,
+        };
+        for (id, _) in plan
+            .nodes()
+            .filter(|(_, node)| !node.enabled && !node.op.is_no_op())
+        {
+            backend::Executable::set_enabled(&mut executable, id, false)
+                .map_err(|error| Error::AtNode(id, Box::new(error)))?;
+        }
+        Ok(executable)
+    }
+
+    /// The executable behind one of this back end.
+    pub fn of(executable: &dyn backend::Executable) -> &Self {
+        native::concrete(executable)
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> CUgraphExec {
+        self.exec.raw()
+    }
+
+    fn node(&self, id: NodeId) -> CUgraphNode {
+        self.source
+            .raw_node(id)
+            .expect("a node with work has been lowered")
+    }
+}
+
+fn explain(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE => "; the graph's structure is invalid",
+        Verdict::CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED => {
+            "; a node does what it may not do in this kind of graph or body"
+        }
+        Verdict::CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED => {
+            "; device launch spans several GPUs"
+        }
+        Verdict::CUDA_GRAPH_INSTANTIATE_CONDITIONAL_HANDLE_UNUSED => {
+            "; no node tests one of the conditions"
+        }
+        _ => "",
+    }
+}
+
+impl backend::Executable for Executable {
+    unsafe fn launch(&mut self, queue: &dyn backend::Queue) -> Result<()> {
+        // SAFETY: both are live, and the caller answers for the work.
+        Ok(unsafe {
+            self.exec
+                .context
+                .enter()?
+                .cuGraphLaunch(self.raw(), Queue::of(queue).raw())
+        }?)
+    }
+
+    fn upload(&mut self, queue: &dyn backend::Queue) -> Result<()> {
+        // SAFETY: both are live.
+        Ok(unsafe {
+            self.exec
+                .context
+                .enter()?
+                .cuGraphUpload(self.raw(), Queue::of(queue).raw())
+        }?)
+    }
+
+    fn output(&mut self, buffer: &Buffer) -> Result<Box<dyn Memory>> {
+        Ok(match &self.source.buffers[&buffer.id()] {
+            &GraphBuffer::Node(address) => {
+                let context = self.exec.context.of(Some(buffer.device))?;
+                Box::new(NodeOutput {
+                    context,
+                    address,
+                    is_freed: AtomicBool::new(false),
+                })
+            }
+            GraphBuffer::Reserved(memory) => Box::new(ReservedOutput(Arc::clone(memory))),
+        })
+    }
+
+    fn address_of(&self, buffer: &Buffer) -> Option<u64> {
+        self.source
+            .buffers
+            .get(&buffer.id())
+            .map(GraphBuffer::address)
+    }
+
+    fn set_op(&mut self, node: NodeId, op: &Op, addresses: &Addresses) -> Result<()> {
+        if self.source.host_calls.len() > self.sweep_at {
+            self.source.host_calls.retain(|call| call.is_needed());
+            self.sweep_at = 2 * self.source.host_calls.len();
+        }
+        let mut description = self.source.describe(op, addresses)?;
+        // SAFETY: the node is of the source graph, and the description is fresh.
+        Ok(unsafe {
+            self.exec.context.enter()?.cuGraphExecNodeSetParams(
+                self.raw(),
+                self.node(node),
+                &mut description.0,
+            )
+        }?)
+    }
+
+    fn set_enabled(&mut self, node: NodeId, enabled: bool) -> Result<()> {
+        // SAFETY: the node is of the source graph.
+        Ok(unsafe {
+            self.exec.context.enter()?.cuGraphNodeSetEnabled(
+                self.raw(),
+                self.node(node),
+                enabled.into(),
+            )
+        }?)
+    }
+}
+
+/// What one launch of a memory node allocated. It outlives the executable until it is freed.
+struct NodeOutput {
+    context: &'static Context,
+    address: u64,
+    is_freed: AtomicBool,
+}
+
+impl Memory for NodeOutput {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        None
+    }
+
+    unsafe fn free_after(&self, queue: &dyn backend::Queue) -> Result<()> {
+        let queue = Queue::of(queue);
+        let driver = queue.context.enter()?;
+        if self.is_freed.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
+        // SAFETY: the memory is still this launch's, and the caller has ordered its users.
+        let freed = unsafe { driver.cuMemFreeAsync(self.address, queue.raw()) };
+        Ok(freed.inspect_err(|_| self.is_freed.store(false, Ordering::Relaxed))?)
+    }
+}
+
+impl Drop for NodeOutput {
+    fn drop(&mut self) {
+        if !*self.is_freed.get_mut() {
+            // SAFETY: the memory is still this launch's, and no work uses it. For a memory node's
+            // allocation, this call does not wait.
+            self.context
+                .destroy(|driver| unsafe { driver.cuMemFree_v2(self.address) });
+        }
+    }
+}
+
+/// Memory that every launch writes again, once the output before it has ended.
+struct ReservedOutput(Arc<Allocation>);
+
+impl Memory for ReservedOutput {
+    fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        self.0.host_pointer()
+    }
+}

@@ -1,0 +1,372 @@
+//! From a plan to a graph of the driver's, in one pass in topological order.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cuweft_backend::{Error, ExecFlags, Memory, Purpose, Result};
+use cuweft_ir::verify::Verified;
+use cuweft_ir::{
+    Addresses, BodyId, Buffer, Condition, Conditional, ConditionalKind, EdgeKind, Launch,
+    MemoryKind, NodeId, Op, Storage, Test, View,
+};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::node::edge_data;
+use super::{Node, OwnedGraph, add_node};
+use crate::capture::ForeignGraph;
+use crate::context::{Context, Handle};
+use crate::describe::{self, HostCall, Scratch};
+use crate::driver::sys::{
+    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUgraph, CUgraphConditionalHandle,
+    CUgraphConditionalNodeType as Form, CUgraphEdgeData, CUgraphNode, CUgraphNode_st,
+};
+use crate::driver::{Driver, output};
+use crate::memory::{Allocation, peer_access};
+use crate::module::Function;
+use crate::{Device, Event, Version};
+
+/// A plan as a graph of the driver's. The plan's resources must outlive it.
+pub struct LoweredGraph {
+    pub(super) graph: OwnedGraph,
+    /// By node id; null where a node has none of its own.
+    nodes: Vec<Handle<CUgraphNode_st>>,
+    /// The graph buffers that the plan left to the back end, by id.
+    pub(super) buffers: FxHashMap<u64, GraphBuffer>,
+    /// By the condition's id.
+    conditions: FxHashMap<u64, CUgraphConditionalHandle>,
+    pub(super) host_calls: Vec<Arc<HostCall>>,
+    scratch: Scratch,
+}
+
+pub(super) enum GraphBuffer {
+    /// The address of a memory node.
+    Node(u64),
+    /// Memory nodes give only device memory, so other kinds are allocated with the graph.
+    Reserved(Arc<Allocation>),
+}
+
+impl GraphBuffer {
+    pub(super) fn address(&self) -> u64 {
+        match self {
+            Self::Node(address) => *address,
+            Self::Reserved(memory) => memory.address(),
+        }
+    }
+}
+
+impl LoweredGraph {
+    /// Lowers a plan as [`cuweft_backend::Device::instantiate`] describes it.
+    pub fn new(
+        device: &Device,
+        plan: &Verified,
+        addresses: &Addresses,
+        flags: ExecFlags,
+    ) -> Result<Self> {
+        let mut lowered = Self {
+            graph: OwnedGraph::new(device.context)?,
+            nodes: std::iter::repeat_with(|| Handle(ptr::null_mut()))
+                .take(plan.node_slots())
+                .collect(),
+            buffers: FxHashMap::default(),
+            conditions: FxHashMap::default(),
+            host_calls: Vec::new(),
+            scratch: Scratch::default(),
+        };
+        let (driver, root) = (device.context.enter()?, lowered.raw());
+        let bypassed = flags.device_launch.then(FxHashMap::default);
+        let (inputs, edges) = Default::default();
+        Lowering {
+            lowered: &mut lowered,
+            driver: &driver,
+            plan,
+            addresses,
+            bypassed,
+            inputs,
+            edges,
+        }
+        .body(BodyId::ROOT, root)?;
+        Ok(lowered)
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> CUgraph {
+        self.graph.raw()
+    }
+
+    /// The driver's handle of a node of the plan.
+    pub fn raw_node(&self, id: NodeId) -> Option<CUgraphNode> {
+        self.nodes
+            .get(id.index())
+            .map(|node| node.0)
+            .filter(|node| !node.is_null())
+    }
+
+    fn context_of(&self, op: &Op) -> Result<&'static Context> {
+        self.graph.context.of(op.device())
+    }
+
+    /// Describes an op that can be updated. The description points into `self` until the next one.
+    pub(super) fn describe(&mut self, op: &Op, addresses: &Addresses) -> Result<Node> {
+        let context = self.context_of(op)?;
+        let Self {
+            buffers,
+            conditions,
+            host_calls,
+            scratch,
+            ..
+        } = self;
+        let locate = |view: &View| address_of(view, addresses, buffers);
+        Ok(match op {
+            Op::Kernel(launch) => {
+                if launch
+                    .conditions()
+                    .any(|condition| !conditions.contains_key(&condition.id()))
+                {
+                    return Err(Error::Unsupported(
+                        "the kernel sets a condition that no node of the executable tests".into(),
+                    ));
+                }
+                Node::kernel(
+                    &scratch.kernel(launch, &locate, &|condition| conditions[&condition.id()])?,
+                )
+            }
+            Op::Copy(copy) => Node::copy(&describe::copy(copy, &locate), context.raw()),
+            Op::Fill(fill) => Node::fill(&describe::fill(fill, &locate), context.raw()),
+            Op::Host(host) => Node::host(host_calls.push_mut(HostCall::new(host, &locate)).node()),
+            Op::RecordEvent(event) => Node::record_event(Event::raw_of(event)),
+            Op::WaitEvent(event) => Node::wait_event(Event::raw_of(event)),
+            Op::SignalSemaphores(list) => Node::signal_semaphores(&scratch.signals(list)),
+            Op::WaitSemaphores(list) => Node::wait_semaphores(&scratch.waits(list)),
+            Op::MemoryOps(steps) => Node::memory_ops(&scratch.memory_ops(context, steps, &locate)?),
+            Op::Empty
+            | Op::Child(_)
+            | Op::Conditional(_)
+            | Op::Alloc(_)
+            | Op::Free(_)
+            | Op::Foreign(_) => {
+                return Err(Error::Unsupported(format!(
+                    "the driver cannot change a {} node",
+                    op.kind()
+                )));
+            }
+        })
+    }
+}
+
+fn address_of(view: &View, addresses: &Addresses, buffers: &FxHashMap<u64, GraphBuffer>) -> u64 {
+    let start = addresses.of(&view.buffer);
+    start.unwrap_or_else(|| buffers[&view.buffer.id()].address()) + view.offset
+}
+
+struct Lowering<'a> {
+    lowered: &'a mut LoweredGraph,
+    driver: &'a Driver,
+    plan: &'a Verified,
+    addresses: &'a Addresses,
+    /// A graph that kernels launch may have no empty nodes. There, each one's inputs stand in for it.
+    bypassed: Option<FxHashMap<NodeId, SmallVec<[CUgraphNode; 2]>>>,
+    /// What the next node follows.
+    inputs: Vec<CUgraphNode>,
+    /// The data of each input; empty if all are ordinary.
+    edges: Vec<CUgraphEdgeData>,
+}
+
+impl Lowering<'_> {
+    fn body(&mut self, body: BodyId, graph: CUgraph) -> Result<()> {
+        for &id in self.plan.order().nodes_in(body) {
+            self.gather_inputs(id);
+            let node = self.node(id, graph).map_err(|error| match error {
+                Error::AtNode(..) => error,
+                _ => Error::AtNode(id, Box::new(error)),
+            })?;
+            self.lowered.nodes[id.index()] = Handle(node);
+        }
+        Ok(())
+    }
+
+    fn gather_inputs(&mut self, id: NodeId) {
+        let (plan, nodes) = (self.plan, &self.lowered.nodes);
+        self.inputs.clear();
+        self.edges.clear();
+        if let Some(bypassed) = &self.bypassed
+            && plan
+                .inputs(id)
+                .iter()
+                .any(|edge| bypassed.contains_key(&edge.from))
+        {
+            for edge in plan.inputs(id) {
+                let own = [nodes[edge.from.index()].0];
+                self.inputs
+                    .extend_from_slice(bypassed.get(&edge.from).map_or(&own, |inputs| inputs));
+            }
+            self.inputs.sort_unstable();
+            return self.inputs.dedup();
+        }
+        self.inputs.extend(
+            plan.inputs(id)
+                .iter()
+                .map(|edge| nodes[edge.from.index()].0),
+        );
+        if plan
+            .inputs(id)
+            .iter()
+            .any(|edge| edge.kind != EdgeKind::Full)
+            && !plan[id].op.is_no_op()
+        {
+            // A kernel without work has become an empty node, which takes only ordinary edges.
+            let kinds = plan.inputs(id).iter().map(|edge| {
+                if plan[edge.from].op.is_no_op() {
+                    EdgeKind::Full
+                } else {
+                    edge.kind
+                }
+            });
+            self.edges.extend(kinds.map(edge_data));
+        }
+    }
+
+    fn add(&self, graph: CUgraph, node: &mut Node) -> Result<CUgraphNode> {
+        // SAFETY: the graph is being built here, the inputs are its nodes, and the description is fresh.
+        unsafe { add_node(self.driver, graph, &self.inputs, &self.edges, &mut node.0) }
+    }
+
+    fn node(&mut self, id: NodeId, graph: CUgraph) -> Result<CUgraphNode> {
+        let op = &self.plan[id].op;
+        match op {
+            _ if op.is_no_op() => self.empty(id, graph),
+            Op::Alloc(buffer) | Op::Free(buffer) if self.addresses.of(buffer).is_some() => {
+                self.empty(id, graph)
+            }
+            Op::Alloc(buffer) => self.alloc(buffer, graph),
+            Op::Free(buffer) => match self.lowered.buffers[&buffer.id()] {
+                GraphBuffer::Node(address) => self.add(graph, &mut Node::free(address)),
+                GraphBuffer::Reserved(_) => self.empty(id, graph),
+            },
+            Op::Kernel(launch) => self.kernel(op, launch, graph),
+            Op::Conditional(conditional) => self.conditional(conditional, graph),
+            Op::Foreign(foreign) => ForeignGraph::of(foreign).embed(|child| self.add(graph, child)),
+            _ => {
+                let mut node = self.lowered.describe(op, self.addresses)?;
+                self.add(graph, &mut node)
+            }
+        }
+    }
+
+    fn empty(&mut self, id: NodeId, graph: CUgraph) -> Result<CUgraphNode> {
+        match &mut self.bypassed {
+            Some(bypassed) => {
+                bypassed.insert(id, SmallVec::from_slice(&self.inputs));
+                Ok(ptr::null_mut())
+            }
+            None => self.add(graph, &mut Node::empty()),
+        }
+    }
+
+    fn kernel(&mut self, op: &Op, launch: &Launch, graph: CUgraph) -> Result<CUgraphNode> {
+        for condition in launch.conditions() {
+            self.handle(condition, Function::of(&launch.kernel).context)?;
+        }
+        let mut description = self.lowered.describe(op, self.addresses)?;
+        let node = self.add(graph, &mut description)?;
+        let locate = |view: &View| address_of(view, self.addresses, &self.lowered.buffers);
+        for attribute in describe::attributes(launch, &locate)? {
+            // SAFETY: the node is a kernel's, and the value is of the attribute's type.
+            unsafe {
+                self.driver
+                    .cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value)
+            }?;
+        }
+        Ok(node)
+    }
+
+    fn alloc(&mut self, buffer: &Buffer, graph: CUgraph) -> Result<CUgraphNode> {
+        let context = self.lowered.graph.context.of(Some(buffer.device))?;
+        let peers = match &buffer.storage {
+            Storage::Graph { peers, .. } => peers.as_slice(),
+            Storage::Fixed(_) => &[],
+        };
+        let (node, memory) = if buffer.kind == MemoryKind::Device {
+            let peers = peer_access(context, peers)?;
+            let mut description = Node::alloc(context.device, buffer.bytes, &peers);
+            let _choosing = context.graph_addresses.lock();
+            (
+                self.add(graph, &mut description)?,
+                GraphBuffer::Node(description.allocated_address()),
+            )
+        } else {
+            let memory =
+                Allocation::new(context, buffer.bytes, buffer.kind, Purpose::Graph { peers })?;
+            (
+                self.add(graph, &mut Node::empty())?,
+                GraphBuffer::Reserved(Arc::new(memory)),
+            )
+        };
+        self.lowered.buffers.insert(buffer.id(), memory);
+        Ok(node)
+    }
+
+    /// Handles are made on first use, since the driver refuses one that no node tests. They belong
+    /// to the top-level graph, which encloses every use.
+    fn handle(
+        &mut self,
+        condition: &Condition,
+        context: &Context,
+    ) -> Result<CUgraphConditionalHandle> {
+        if let Some(&handle) = self.lowered.conditions.get(&condition.id()) {
+            return Ok(handle);
+        }
+        let (default, flags) = condition
+            .default
+            .map_or((0, 0), |default| (default, CU_GRAPH_COND_ASSIGN_DEFAULT));
+        // SAFETY: the graph is being built here.
+        let handle = output(|handle| unsafe {
+            self.driver.cuGraphConditionalHandleCreate(
+                handle,
+                self.lowered.raw(),
+                context.raw(),
+                default,
+                flags,
+            )
+        })?;
+        self.lowered.conditions.insert(condition.id(), handle);
+        Ok(handle)
+    }
+
+    fn conditional(&mut self, conditional: &Conditional, graph: CUgraph) -> Result<CUgraphNode> {
+        let Conditional {
+            kind,
+            test: Test::Condition(condition),
+            device,
+            bodies,
+        } = conditional
+        else {
+            unreachable!("a plan tests no values in memory");
+        };
+        let (type_, newer_feature) = match kind {
+            ConditionalKind::If => (
+                Form::CU_GRAPH_COND_TYPE_IF,
+                (bodies.len() > 1).then_some("an if with an else"),
+            ),
+            ConditionalKind::While => (Form::CU_GRAPH_COND_TYPE_WHILE, None),
+            ConditionalKind::Switch => (Form::CU_GRAPH_COND_TYPE_SWITCH, Some("a switch")),
+        };
+        if let Some(feature) = newer_feature {
+            self.driver.require(feature, Version::new(12, 8))?;
+        }
+        let context = self.lowered.graph.context.of(Some(*device))?;
+        let mut description = Node::conditional(CUDA_CONDITIONAL_NODE_PARAMS {
+            handle: self.handle(condition, context)?,
+            type_,
+            size: bodies.len() as u32,
+            phGraph_out: ptr::null_mut(),
+            ctx: context.raw(),
+        });
+        let node = self.add(graph, &mut description)?;
+        for (index, &body) in bodies.iter().enumerate() {
+            // SAFETY: the node owns a list with a graph for each body.
+            self.body(body, unsafe { *description.bodies().add(index) })?;
+        }
+        Ok(node)
+    }
+}

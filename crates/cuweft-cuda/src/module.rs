@@ -1,0 +1,285 @@
+//! Modules and their functions.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cuweft_backend::{self as backend, Image, Result, native};
+use cuweft_ir::{ArgumentSlot, Kernel, KernelFacts};
+
+use crate::context::{Context, Handle};
+use crate::driver::sys::{
+    CUfunc_st, CUfunction, CUfunction_attribute as Attribute, CUjit_option, CUmod_st, CUresult,
+};
+use crate::driver::{Driver, output};
+use crate::error::{reword, unless};
+use crate::memory::{Leftover, make_room};
+
+/// The shared memory of a block, static and dynamic, that needs no opting in.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+/// The blocks in a cluster that need no opting in.
+const PORTABLE_CLUSTER_BLOCKS: u32 = 8;
+
+pub(crate) struct Module {
+    context: &'static Context,
+    raw: Handle<CUmod_st>,
+    ptx: Option<Arc<cuweft_ptx::Module>>,
+    image_bytes: u64,
+}
+
+impl Module {
+    /// # Safety
+    /// A binary image is a well-formed cubin or fatbin.
+    pub(crate) unsafe fn load(context: &'static Context, image: Image<'_>) -> Result<Self> {
+        let (words, ptx) = match image {
+            Image::Ptx { text, parsed } => (terminated(&ascii(text)), Some(Arc::clone(parsed))),
+            Image::Binary(bytes) => (terminated(bytes), None),
+        };
+        let mut log = vec![0u8; 16 << 10];
+        let mut options = [
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let loaded = make_room(context, |driver| {
+            let mut values: [*mut c_void; 2] = [
+                log.as_mut_ptr().cast(),
+                ptr::without_provenance_mut(log.len() - 1),
+            ];
+            // SAFETY: the image is terminated text or well formed, and the log is larger than it says.
+            output(|raw| unsafe {
+                driver.cuModuleLoadDataEx(
+                    raw,
+                    words.as_ptr().cast(),
+                    2,
+                    options.as_mut_ptr(),
+                    values.as_mut_ptr(),
+                )
+            })
+        });
+        let raw = loaded.map_err(|error| {
+            let log = CStr::from_bytes_until_nul(&log)
+                .unwrap_or_default()
+                .to_string_lossy();
+            let (device, version) = (context.info.id, context.driver.version());
+            let what = format!(
+                "{device} (sm_{}, CUDA {version}) cannot load the module",
+                context.info.architecture
+            );
+            reword(error, |why| {
+                format!("{what}: {why}\n{log}").trim_end().to_owned()
+            })
+        })?;
+        Ok(Self {
+            context,
+            raw: Handle(raw),
+            ptx,
+            image_bytes: size_of_val(&*words) as u64,
+        })
+    }
+}
+
+/// The driver refuses other characters even in comments and file names, where the parser lets them be.
+fn ascii(text: &str) -> Vec<u8> {
+    text.bytes()
+        .map(|byte| if (1..128).contains(&byte) { byte } else { b'?' })
+        .collect()
+}
+
+/// The bytes followed by a zero, aligned as a binary's headers must be.
+fn terminated(bytes: &[u8]) -> Vec<u64> {
+    let (whole, rest) = bytes.as_chunks();
+    let mut last = [0; 8];
+    last[..rest.len()].copy_from_slice(rest);
+    whole
+        .iter()
+        .copied()
+        .chain([last])
+        .map(u64::from_ne_bytes)
+        .collect()
+}
+
+impl backend::Module for Module {
+    fn kernel(&self, name: &str) -> Result<Option<(Box<dyn backend::Function>, KernelFacts)>> {
+        let Ok(symbol) = CString::new(name) else {
+            return Ok(None);
+        };
+        let driver = self.context.enter()?;
+        // SAFETY: the module is loaded and the name terminated.
+        let found =
+            output(|raw| unsafe { driver.cuModuleGetFunction(raw, self.raw.0, symbol.as_ptr()) });
+        let Some(raw) = unless(CUresult::CUDA_ERROR_NOT_FOUND, found)? else {
+            return Ok(None);
+        };
+        let source = self.ptx.as_ref().and_then(|ptx| ptx.kernel(name));
+        // SAFETY: the module outlives its functions.
+        let (function, facts) = unsafe { Function::load(self.context, raw, source) }?;
+        Ok(Some((Box::new(function), facts)))
+    }
+
+    fn variable(&self, name: &str) -> Result<Option<(u64, u64)>> {
+        let Ok(symbol) = CString::new(name) else {
+            return Ok(None);
+        };
+        let (driver, mut bytes) = (self.context.enter()?, 0);
+        // SAFETY: the module is loaded and the name terminated.
+        let found = output(|address| unsafe {
+            driver.cuModuleGetGlobal_v2(address, &mut bytes, self.raw.0, symbol.as_ptr())
+        });
+        Ok(unless(CUresult::CUDA_ERROR_NOT_FOUND, found)?.map(|address| (address, bytes as u64)))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        let variables = self
+            .ptx
+            .iter()
+            .flat_map(|ptx| ptx.variables())
+            .map(cuweft_ptx::Variable::size);
+        let bytes = variables.fold(self.image_bytes, u64::saturating_add);
+        self.context
+            .heap
+            .leftovers
+            .push(Leftover::Module(Handle(self.raw.0)), bytes);
+    }
+}
+
+pub(crate) struct Function {
+    pub(crate) context: &'static Context,
+    raw: Handle<CUfunc_st>,
+    static_shared_bytes: u32,
+}
+
+impl Function {
+    /// Loads a function now, since loading it at its first launch can wait for running kernels.
+    ///
+    /// # Safety
+    /// `raw` is a function of the context, and outlives the result.
+    pub(crate) unsafe fn load(
+        context: &'static Context,
+        raw: CUfunction,
+        source: Option<&cuweft_ptx::Function>,
+    ) -> Result<(Self, KernelFacts)> {
+        let driver = context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { driver.cuFuncLoad(raw) }?;
+        let attribute = |which| {
+            // SAFETY: likewise.
+            output(|value| unsafe { driver.cuFuncGetAttribute(value, which, raw) })
+                .map(c_int::cast_unsigned)
+        };
+        let static_shared_bytes = attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        let function = Self {
+            context,
+            raw: Handle(raw),
+            static_shared_bytes,
+        };
+        let cluster = [
+            attribute(Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH)?,
+            attribute(Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT)?,
+            attribute(Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)?,
+        ];
+        let facts = KernelFacts {
+            arguments: match source {
+                // The optimizer reads arguments by the PTX's layout. Any layout suits the driver,
+                // which is given one pointer for each argument.
+                Some(source) => source
+                    .parameters()
+                    .iter()
+                    .map(|parameter| slot(parameter.offset, parameter.size))
+                    .collect(),
+                None => function.probe_arguments(&driver)?,
+            },
+            max_threads: attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            required_block: source.and_then(cuweft_ptx::Function::required_block),
+            required_cluster: (cluster != [0; 3]).then(|| cluster.map(|side| side.max(1))),
+            shared_bytes: static_shared_bytes,
+            registers: Some(attribute(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?),
+        };
+        Ok((function, facts))
+    }
+
+    /// The driver does not count arguments; it refuses the index past the last.
+    fn probe_arguments(&self, driver: &Driver) -> Result<Vec<ArgumentSlot>> {
+        let mut slots = Vec::new();
+        loop {
+            let (mut offset, mut bytes) = (0, 0);
+            // SAFETY: the function is loaded, and the pointers are valid for the call.
+            let found = unsafe {
+                driver.cuFuncGetParamInfo(self.raw(), slots.len(), &mut offset, &mut bytes)
+            };
+            match unless(CUresult::CUDA_ERROR_INVALID_VALUE, found)? {
+                Some(()) => slots.push(slot(offset, bytes)),
+                None => return Ok(slots),
+            }
+        }
+    }
+
+    pub(crate) fn of(kernel: &Kernel) -> &Self {
+        native::concrete(native::get::<dyn backend::Function>(&kernel.native))
+    }
+
+    pub(crate) fn raw(&self) -> CUfunction {
+        self.raw.0
+    }
+
+    /// Lifts the function's limit on shared memory to the device's, if a launch needs that. Limits
+    /// only ever rise, so launches on other threads are safe.
+    pub(crate) fn allow_shared_bytes(&self, dynamic: u32) -> Result<()> {
+        if dynamic <= DEFAULT_SHARED_BYTES.saturating_sub(self.static_shared_bytes) {
+            return Ok(());
+        }
+        let most = self.context.info.max_shared_bytes - self.static_shared_bytes;
+        self.set(
+            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            most,
+        )
+    }
+
+    /// Lifts its limit on the size of a cluster, if a launch needs that.
+    pub(crate) fn allow_cluster(&self, cluster: [u32; 3]) -> Result<()> {
+        if cluster.iter().product::<u32>() <= PORTABLE_CLUSTER_BLOCKS {
+            return Ok(());
+        }
+        self.set(
+            Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+            1,
+        )
+    }
+
+    fn set(&self, which: Attribute, value: u32) -> Result<()> {
+        // SAFETY: the function is loaded.
+        Ok(unsafe {
+            self.context
+                .enter()?
+                .cuFuncSetAttribute(self.raw(), which, value.cast_signed())
+        }?)
+    }
+}
+
+fn slot(offset: usize, bytes: usize) -> ArgumentSlot {
+    ArgumentSlot {
+        offset: offset as u32,
+        bytes: bytes as u32,
+    }
+}
+
+impl backend::Function for Function {
+    fn blocks_per_multiprocessor(&self, threads: u32, dynamic_shared_bytes: u32) -> Result<u32> {
+        self.allow_shared_bytes(dynamic_shared_bytes)?;
+        let (driver, threads) = (
+            self.context.enter()?,
+            threads.try_into().unwrap_or(c_int::MAX),
+        );
+        // SAFETY: the function is loaded.
+        let blocks = output(|blocks| unsafe {
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                blocks,
+                self.raw(),
+                threads,
+                dynamic_shared_bytes as usize,
+            )
+        })?;
+        Ok(blocks.cast_unsigned())
+    }
+}

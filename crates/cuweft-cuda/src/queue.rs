@@ -1,0 +1,296 @@
+//! Streams and events.
+
+use std::ptr;
+use std::time::Duration;
+
+use cuweft_backend::{self as backend, Error, Result, Timing, native};
+use cuweft_ir::{self as ir, Fill, Launch, Op};
+use parking_lot::Mutex;
+
+use crate::capture::ForeignGraph;
+use crate::context::{Context, Handle};
+use crate::describe::{self, HostCall, Scratch};
+use crate::driver::sys::{
+    CUevent, CUevent_flags, CUevent_st, CUlaunchConfig, CUresult, CUstream, CUstream_flags,
+    CUstream_st, CUstreamCaptureStatus,
+};
+use crate::driver::{self, Driver, output};
+use crate::error::{reword, unless};
+use crate::memory::placed_address;
+
+/// A stream that never synchronizes with the default stream, which a capture would forbid.
+pub(crate) fn create_stream(driver: &Driver) -> Result<Handle<CUstream_st>> {
+    let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+    // SAFETY: the pointer is valid for the call.
+    Ok(Handle(output(|raw| unsafe {
+        driver.cuStreamCreate(raw, flags)
+    })?))
+}
+
+/// Whether no queue of the context has work or is capturing.
+pub(crate) fn all_idle(context: &Context) -> Result<bool> {
+    let driver = context.enter()?;
+    for &Handle(stream) in context.streams.lock().iter() {
+        // SAFETY: a stream leaves the list before it is destroyed. Asking whether it is capturing
+        // is harmless, while the query would spoil a capture.
+        let is_idle = unsafe {
+            let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+            driver.cuStreamIsCapturing(stream, &mut status)?;
+            status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+                && is_ready(driver.cuStreamQuery(stream))?
+        };
+        if !is_idle {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_ready(query: Result<(), driver::Error>) -> Result<bool> {
+    Ok(unless(CUresult::CUDA_ERROR_NOT_READY, query)?.is_some())
+}
+
+/// A stream.
+pub struct Queue {
+    pub(crate) context: &'static Context,
+    raw: Handle<CUstream_st>,
+    scratch: Mutex<Scratch>,
+}
+
+impl Queue {
+    pub(crate) fn new(context: &'static Context) -> Result<Self> {
+        let raw = create_stream(&*context.enter()?)?;
+        context.streams.lock().push(Handle(raw.0));
+        Ok(Self {
+            context,
+            raw,
+            scratch: Mutex::default(),
+        })
+    }
+
+    /// The stream behind a queue of this back end.
+    pub fn of(queue: &dyn backend::Queue) -> &Self {
+        native::concrete(queue)
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> CUstream {
+        self.raw.0
+    }
+
+    /// # Safety
+    /// As for [`backend::Queue::run`].
+    unsafe fn launch(&self, driver: &Driver, launch: &Launch, scratch: &mut Scratch) -> Result<()> {
+        let mut attributes = describe::attributes(launch, &placed_address)?;
+        let kernel = scratch.kernel(launch, &placed_address, &|_| {
+            unreachable!("an eager launch has no conditions")
+        })?;
+        let config = CUlaunchConfig {
+            gridDimX: kernel.gridDimX,
+            gridDimY: kernel.gridDimY,
+            gridDimZ: kernel.gridDimZ,
+            blockDimX: kernel.blockDimX,
+            blockDimY: kernel.blockDimY,
+            blockDimZ: kernel.blockDimZ,
+            sharedMemBytes: kernel.sharedMemBytes,
+            hStream: self.raw(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        // SAFETY: there is a pointer for each argument, and the caller answers for the kernel.
+        Ok(unsafe {
+            driver.cuLaunchKernelEx(&config, kernel.func, kernel.kernelParams, ptr::null_mut())
+        }?)
+    }
+
+    /// # Safety
+    /// As for [`backend::Queue::run`].
+    unsafe fn fill(&self, driver: &Driver, fill: &Fill) -> Result<(), driver::Error> {
+        let (set, stream) = (describe::fill(fill, &placed_address), self.raw());
+        let (to, pitch, value, width, height) =
+            (set.dst, set.pitch, set.value, set.width, set.height);
+        // SAFETY: the verifier has checked the bounds. One row takes the call that has no limit on its pitch.
+        unsafe {
+            match (set.elementSize, height) {
+                (1, 1) => driver.cuMemsetD8Async(to, value as u8, width, stream),
+                (2, 1) => driver.cuMemsetD16Async(to, value as u16, width, stream),
+                (_, 1) => driver.cuMemsetD32Async(to, value, width, stream),
+                (1, _) => driver.cuMemsetD2D8Async(to, pitch, value as u8, width, height, stream),
+                (2, _) => driver.cuMemsetD2D16Async(to, pitch, value as u16, width, height, stream),
+                (_, _) => driver.cuMemsetD2D32Async(to, pitch, value, width, height, stream),
+            }
+        }
+    }
+}
+
+impl backend::Queue for Queue {
+    unsafe fn run(&self, op: &Op) -> Result<()> {
+        let (driver, stream) = (self.context.enter()?, self.raw());
+        let scratch = &mut *self.scratch.lock();
+        // SAFETY: the caller has checked the op and keeps its resources. Each description points
+        // into the scratch space, which the driver has read by the time it returns.
+        unsafe {
+            match op {
+                Op::Kernel(launch) => self.launch(&driver, launch, scratch)?,
+                Op::Copy(ir::Copy {
+                    to,
+                    from,
+                    strided: None,
+                }) => {
+                    driver.cuMemcpyAsync(
+                        placed_address(to),
+                        placed_address(from),
+                        from.bytes as usize,
+                        stream,
+                    )?;
+                }
+                Op::Copy(copy) => {
+                    driver.cuMemcpy3DAsync_v2(&describe::copy(copy, &placed_address), stream)?
+                }
+                Op::Fill(fill) => self.fill(&driver, fill)?,
+                Op::Host(host) => HostCall::new(host, &placed_address).submit(&driver, stream)?,
+                Op::RecordEvent(event) => driver.cuEventRecord(Event::raw_of(event), stream)?,
+                Op::WaitEvent(event) => {
+                    driver.cuStreamWaitEvent(stream, Event::raw_of(event), 0)?
+                }
+                Op::SignalSemaphores(list) => {
+                    let list = scratch.signals(list);
+                    driver.cuSignalExternalSemaphoresAsync(
+                        list.extSemArray,
+                        list.paramsArray,
+                        list.numExtSems,
+                        stream,
+                    )?;
+                }
+                Op::WaitSemaphores(list) => {
+                    let list = scratch.waits(list);
+                    driver.cuWaitExternalSemaphoresAsync(
+                        list.extSemArray,
+                        list.paramsArray,
+                        list.numExtSems,
+                        stream,
+                    )?;
+                }
+                Op::MemoryOps(steps) => {
+                    let batch = scratch.memory_ops(self.context, steps, &placed_address)?;
+                    driver.cuStreamBatchMemOp_v2(stream, batch.count, batch.paramArray, 0)?;
+                }
+                Op::Foreign(foreign) => ForeignGraph::of(foreign).launch(&driver, stream)?,
+                Op::Empty | Op::Child(_) | Op::Conditional(_) | Op::Alloc(_) | Op::Free(_) => {
+                    unreachable!("a queue is never given a {} op", op.kind())
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&self, event: &dyn backend::Event) -> Result<()> {
+        // SAFETY: both are live.
+        Ok(unsafe {
+            self.context
+                .enter()?
+                .cuEventRecord(Event::of(event).raw(), self.raw())
+        }?)
+    }
+
+    fn wait(&self, event: &dyn backend::Event) -> Result<()> {
+        // SAFETY: both are live.
+        Ok(unsafe {
+            self.context
+                .enter()?
+                .cuStreamWaitEvent(self.raw(), Event::of(event).raw(), 0)
+        }?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { self.context.enter()?.cuStreamSynchronize(self.raw()) }?)
+    }
+
+    fn take_fault(&self) -> Option<Error> {
+        self.context.take_unreported()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.context
+            .streams
+            .lock()
+            .retain(|other| other.0 != self.raw());
+        // SAFETY: the stream is not used again.
+        self.context
+            .destroy(|driver| unsafe { driver.cuStreamDestroy_v2(self.raw()) });
+    }
+}
+
+/// An event.
+pub struct Event {
+    context: &'static Context,
+    raw: Handle<CUevent_st>,
+}
+
+impl Event {
+    pub(crate) fn new(context: &'static Context, timing: Timing) -> Result<Self> {
+        let flags = match timing {
+            Timing::On => CUevent_flags::CU_EVENT_DEFAULT,
+            Timing::Off => CUevent_flags::CU_EVENT_DISABLE_TIMING,
+        };
+        let driver = context.enter()?;
+        // SAFETY: the pointer is valid for the call.
+        let raw = output(|raw| unsafe { driver.cuEventCreate(raw, flags.0) })?;
+        Ok(Self {
+            context,
+            raw: Handle(raw),
+        })
+    }
+
+    /// The event behind one of this back end.
+    pub fn of(event: &dyn backend::Event) -> &Self {
+        native::concrete(event)
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> CUevent {
+        self.raw.0
+    }
+
+    pub(crate) fn raw_of(event: &ir::Event) -> CUevent {
+        Self::of(native::get::<dyn backend::Event>(&event.native)).raw()
+    }
+}
+
+impl backend::Event for Event {
+    fn has_happened(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        is_ready(unsafe { self.context.enter()?.cuEventQuery(self.raw()) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        Ok(unsafe { self.context.enter()?.cuEventSynchronize(self.raw()) }?)
+    }
+
+    fn since(&self, earlier: &dyn backend::Event) -> Result<Duration> {
+        let driver = self.context.enter()?;
+        // SAFETY: both events are live.
+        let milliseconds = output(|time| unsafe {
+            driver.cuEventElapsedTime(time, Self::of(earlier).raw(), self.raw())
+        })
+        .map_err(|error| {
+            reword(error, |why| {
+                format!("only timing events that have been recorded have a time: {why}")
+            })
+        })?;
+        // Events in the wrong order have a negative time between them.
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is not used again.
+        self.context
+            .destroy(|driver| unsafe { driver.cuEventDestroy_v2(self.raw()) });
+    }
+}
