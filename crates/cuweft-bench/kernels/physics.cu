@@ -81,21 +81,11 @@ struct Progress {
     unsigned iterations;
 };
 
-__device__ inline bool another_iteration(Progress* progress, unsigned limit) {
-    Progress now = *progress;
-    *progress = {0, now.iterations + 1};
-    return now.unsolved > 0 && now.iterations + 1 < limit;
-}
-
 // One thread.
 extern "C" __global__ void decide(unsigned* running, Progress* progress, unsigned limit) {
-    *running = another_iteration(progress, limit);
-}
-
-// `decide`, setting the driver's condition in place of a flag, which saves the baseline a kernel.
-extern "C" __global__ void decide_and_set(cudaGraphConditionalHandle running, Progress* progress,
-                                          unsigned limit) {
-    cudaGraphSetConditional(running, another_iteration(progress, limit));
+    Progress now = *progress;
+    *progress = {0, now.iterations + 1};
+    *running = now.unsolved > 0 && now.iterations + 1 < limit;
 }
 
 extern "C" __global__ void differentiate(float2* velocities, const float2* positions,

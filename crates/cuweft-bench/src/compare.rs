@@ -106,7 +106,7 @@ impl Bench {
             (runner.run(&(workload.inputs)(0))).with_context(|| format!("{way:?}"))?;
         }
         let (first, identical_at_first) = outputs(&ways, &runners)?;
-        (workload.check)(program, &first)?;
+        (workload.check)(&first)?;
         let timings = interleave(&mut runners, &workload.inputs, self.budget)?;
         let (_, identical_at_last) = outputs(&ways, &runners)?;
 

@@ -20,10 +20,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use cuweft::{Device, ExecOptions, Level, Pass};
+use rayon::prelude::*;
 
 use compare::{Bench, Way};
 use direct::gpu::Gpu;
 use library::Session;
+use program::Workload;
 use report::{Row, Timings};
 use workloads::{Case, Sizes};
 
@@ -131,8 +133,10 @@ impl Options {
             let unoptimized = self.unoptimized.then_some(Way::Unoptimized);
             bench.extra = eager.into_iter().chain(unoptimized).collect();
             let table = (!self.json).then(|| Timings::start(bench));
-            for case in cases {
-                let row = self.run_case(bench, sizes, case);
+            // Data and host references take most of the time, so all cores make them beforehand.
+            let workloads: Vec<_> = cases.par_iter().map(|case| (case.build)()).collect();
+            for (case, workload) in cases.into_iter().zip(workloads) {
+                let row = self.run_case(bench, sizes, case, workload);
                 failures += usize::from(!row.as_ref().is_some_and(|row| row.comparison.identical));
                 table
                     .iter()
@@ -153,8 +157,14 @@ impl Options {
     }
 
     /// A failure is printed, so that the other cases still run.
-    fn run_case(&self, bench: &Bench, sizes: Sizes, case: Case) -> Option<Row> {
-        let outcome = (case.build)().and_then(|workload| bench.compare(&workload));
+    fn run_case(
+        &self,
+        bench: &Bench,
+        sizes: Sizes,
+        case: Case,
+        workload: Result<Workload>,
+    ) -> Option<Row> {
+        let outcome = workload.and_then(|workload| bench.compare(&workload));
         let comparison = outcome
             .inspect_err(|error| eprintln!("{case} failed: {error:#}"))
             .ok()?;

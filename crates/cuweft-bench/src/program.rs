@@ -12,18 +12,18 @@ pub(crate) const THREADS: usize = 256;
 pub(crate) struct Workload {
     pub(crate) program: Program,
     /// The inputs of the run with a given number.
-    pub(crate) inputs: Box<dyn Fn(usize) -> Inputs>,
+    pub(crate) inputs: Box<dyn Fn(usize) -> Inputs + Send>,
     pub(crate) check: Check,
 }
 
-/// Compares the outputs of run 0 with a reference computed on the host.
-pub(crate) type Check = Box<dyn Fn(&Program, &Outputs) -> Result<()>>;
+/// Compares the outputs of run 0 with a reference. Building a workload computes that, on the host.
+pub(crate) type Check = Box<dyn Fn(&Outputs) -> Result<()> + Send>;
 
 impl Workload {
     /// A workload whose inputs stay the same from run to run.
     pub(crate) fn new(
         program: Program,
-        check: impl Fn(&Program, &Outputs) -> Result<()> + 'static,
+        check: impl Fn(&Outputs) -> Result<()> + Send + 'static,
     ) -> Self {
         Self {
             program,
@@ -32,7 +32,7 @@ impl Workload {
         }
     }
 
-    pub(crate) fn with_inputs(self, inputs: impl Fn(usize) -> Inputs + 'static) -> Self {
+    pub(crate) fn with_inputs(self, inputs: impl Fn(usize) -> Inputs + Send + 'static) -> Self {
         Self {
             inputs: Box::new(inputs),
             ..self
@@ -154,7 +154,7 @@ pub(crate) enum Step {
         body: Vec<Step>,
     },
     /// Runs the body, and again for as long as it leaves a u32 non-zero. The kernel that writes
-    /// the flag takes it first, and has a twin `*_and_set` that takes a driver condition instead.
+    /// the flag takes it first, and has a twin `*_and_set` in conditions.cu.
     Repeat {
         flag: Array,
         body: Vec<Step>,

@@ -14,7 +14,7 @@ use gpu::{Call, Exec, Gpu, Graph, Memory};
 use crate::measure::{Runner, timed};
 use crate::program::{Argument, Array, Inputs, Launch, Outputs, Program, Role, Shape, Step};
 
-static CONDITION_PTX: &str = include_str!("../../kernels/condition.ptx");
+static CONDITIONS: &str = include_str!("../../kernels/conditions.ptx");
 
 /// A program as a hand-built graph.
 pub(crate) struct Direct<'a> {
@@ -149,7 +149,7 @@ impl<'a> Builder<'a> {
             Step::Zero(array) => graph.add_zero(after, self.memory_of(*array)),
             Step::If { flag, body } => {
                 let condition = graph.condition()?;
-                let function = self.gpu.function(CONDITION_PTX, "set_condition")?;
+                let function = self.gpu.function(CONDITIONS, "set_condition")?;
                 let arguments = [condition, self.memory_of(*flag).address].into();
                 // SAFETY: one thread reads the flag, which outlives the graph.
                 let setter = unsafe { Call::new(function, Shape::blocks(1, 1), arguments) };
@@ -174,15 +174,15 @@ impl<'a> Builder<'a> {
         launch: &Launch,
         within: Loop,
     ) -> Result<CUgraphNode> {
-        let mut name = launch.kernel.clone();
+        let (mut ptx, mut name) = (launch.ptx, launch.kernel.clone());
         let mut arguments: Box<[u64]> = launch.arguments.iter().map(|a| self.bits(*a)).collect();
         if let Some((flag, condition)) = within
             && launch.arguments[0] == Argument::Out(flag)
         {
-            name += "_and_set";
+            (ptx, name) = (CONDITIONS, name + "_and_set");
             arguments[0] = condition;
         }
-        let function = self.gpu.function(launch.ptx, &name)?;
+        let function = self.gpu.function(ptx, &name)?;
         // SAFETY: a workload gives its kernels arrays of the right size, and they outlive the graph.
         let call = unsafe { Call::new(function, launch.shape, arguments) };
         let node = graph.add_kernel(after, &call)?;

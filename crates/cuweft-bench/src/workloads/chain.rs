@@ -1,6 +1,6 @@
 //! Sixteen mixed elementwise kernels, each writing a new temporary.
 
-use super::{Case, Sizes, count, ensure_close};
+use super::{Case, Sizes, count, expecting};
 use crate::program::Argument::{Float, In};
 use crate::program::{Program, Workload};
 
@@ -34,11 +34,8 @@ fn build(n: usize) -> Workload {
     let t = p.map(n, "clamp", &[In(t), Float(0.05), Float(2.0)]);
     p.map_into(out, "add", &[In(t), In(y)]);
 
-    Workload::new(p, move |p, outputs| {
-        let pairs = p.contents::<f32>(x).into_iter().zip(p.contents::<f32>(y));
-        let expected: Vec<f64> = pairs.map(|(x, y)| reference(x.into(), y.into())).collect();
-        ensure_close("the result", &outputs.get(out), &expected, 1e-5)
-    })
+    let expected = p.on_host(x, y, reference);
+    expecting(p, out, expected, 1e-5)
 }
 
 fn reference(x: f64, y: f64) -> f64 {

@@ -40,7 +40,7 @@ pub(crate) enum Sizes {
 pub(crate) struct Case {
     pub(crate) workload: &'static str,
     pub(crate) size: String,
-    pub(crate) build: Box<dyn Fn() -> Result<Workload>>,
+    pub(crate) build: Box<dyn Fn() -> Result<Workload> + Sync>,
 }
 
 impl Case {
@@ -50,7 +50,11 @@ impl Case {
         workload == self.workload && self.size.contains(size)
     }
 
-    fn new(workload: &'static str, size: String, build: impl Fn() -> Workload + 'static) -> Self {
+    fn new(
+        workload: &'static str,
+        size: String,
+        build: impl Fn() -> Workload + Sync + 'static,
+    ) -> Self {
         Self {
             workload,
             size,
@@ -132,7 +136,23 @@ fn ensure_close(what: &str, actual: &[f32], expected: &[f64], tolerance: f64) ->
     Ok(())
 }
 
+/// A workload with one result in f32.
+fn expecting(program: Program, result: Array, expected: Vec<f64>, tolerance: f64) -> Workload {
+    Workload::new(program, move |outputs| {
+        ensure_close("the result", &outputs.get(result), &expected, tolerance)
+    })
+}
+
 impl Program {
+    /// `function` of each pair of elements that two f32 arrays start with.
+    fn on_host(&self, x: Array, y: Array, function: impl Fn(f64, f64) -> f64) -> Vec<f64> {
+        let pairs = self
+            .contents::<f32>(x)
+            .into_iter()
+            .zip(self.contents::<f32>(y));
+        pairs.map(|(x, y)| function(x.into(), y.into())).collect()
+    }
+
     /// A constant array of noise, different for each array.
     fn noise(&mut self, n: usize) -> Array {
         self.constant(&noise(self.arrays.len(), n))

@@ -1,6 +1,6 @@
 //! Work that the optimizer can do nothing with, and must not slow down.
 
-use super::{Case, Sizes, count, ensure_close};
+use super::{Case, Sizes, count, expecting};
 use crate::program::Argument::{Float, In};
 use crate::program::{Program, Workload};
 
@@ -21,11 +21,6 @@ fn one_kernel(n: usize) -> Workload {
     let mut p = Program::default();
     let (x, y, out) = (p.noise(n), p.noise(n), p.output::<f32>(n));
     p.map_into(out, "axpy", &[In(x), In(y), Float(0.5)]);
-
-    Workload::new(p, move |p, outputs| {
-        let pairs = p.contents::<f32>(x).into_iter().zip(p.contents::<f32>(y));
-        let expected = pairs.map(|(x, y)| f64::from(x) / 2.0 + f64::from(y));
-        let expected: Vec<f64> = expected.collect();
-        ensure_close("the result", &outputs.get(out), &expected, 1e-6)
-    })
+    let expected = p.on_host(x, y, |x, y| x / 2.0 + y);
+    expecting(p, out, expected, 1e-6)
 }

@@ -25,11 +25,14 @@ const ITERATION_LIMIT: usize = 50;
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let counts: &[usize] = match sizes {
         Sizes::Standard => &[4096],
-        Sizes::Sweep => &[1, 100, 1 << 15, 1 << 19],
+        Sizes::Sweep => &[1, 100, 1 << 15, 1 << 18],
         Sizes::Small => &[50],
     };
     let case = |&worlds| {
-        let size = format!("{} worlds", count(worlds));
+        let size = match worlds {
+            1 => "1 world".into(),
+            _ => format!("{} worlds", count(worlds)),
+        };
         Case::new("physics", size, move || build(worlds))
     };
     counts.iter().map(case).collect()
@@ -64,15 +67,15 @@ fn build(worlds: usize) -> Workload {
         state = next;
     }
 
-    Workload::new(p, move |p, outputs| {
-        let [mut x, mut v] = [start.positions, start.velocities].map(|array| {
-            let vectors = p.contents::<[f32; 2]>(array).into_iter();
-            vectors
-                .map(|vector| vector.map(f64::from))
-                .collect::<Vec<_>>()
-        });
-        for progress in counters {
-            let expected = reference_substep(&mut x, &mut v);
+    let [mut x, mut v] = [start.positions, start.velocities].map(|array| {
+        let vectors = p.contents::<[f32; 2]>(array).into_iter();
+        vectors
+            .map(|vector| vector.map(f64::from))
+            .collect::<Vec<_>>()
+    });
+    let iterations = [(); SUBSTEPS].map(|()| reference_substep(&mut x, &mut v));
+    Workload::new(p, move |outputs| {
+        for (progress, expected) in counters.into_iter().zip(iterations) {
             let actual = outputs.get::<u32>(progress)[1] as usize;
             ensure!(
                 actual == expected && actual < ITERATION_LIMIT,

@@ -1,13 +1,13 @@
 //! A new argument for each of many kernels that cannot fuse, and then a replay.
 
-use super::{Case, Sizes, count, ensure_close, noise, widen};
+use super::{Case, Sizes, count, expecting, noise, widen};
 use crate::program::Argument::{Changing, In, Int};
 use crate::program::{Inputs, Program, Workload};
 
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let shapes: &[(usize, usize)] = match sizes {
         Sizes::Standard => &[(1000, 1 << 14)],
-        Sizes::Sweep => &[(2, 1 << 14), (30, 1 << 14), (1000, 100), (30, 1 << 22)],
+        Sizes::Sweep => &[(2, 1 << 14), (30, 1 << 14), (1000, 100), (30, 1 << 21)],
         Sizes::Small => &[(10, 600)],
     };
     let case = |&(kernels, n)| {
@@ -30,15 +30,12 @@ fn build(kernels: usize, n: usize) -> Workload {
     let last = (0..kernels - 1).fold(start, |x, kernel| p.map(n, "blend", &operands(x, kernel)));
     p.map_into(out, "blend", &operands(last, kernels - 1));
 
-    let workload = Workload::new(p, move |p, outputs| {
-        let mut x = widen(&p.contents(start));
-        for weight in widen(&weights(0, kernels)) {
-            let pairs = x.iter().zip(x[shift..].iter().chain(&x));
-            x = pairs.map(|(a, b)| b + weight * (a - b)).collect();
-        }
-        ensure_close("the result", &outputs.get(out), &x, 1e-4)
-    });
-    workload.with_inputs(move |run| Inputs {
+    let mut x = widen(&p.contents(start));
+    for weight in widen(&weights(0, kernels)) {
+        let pairs = x.iter().zip(x[shift..].iter().chain(&x));
+        x = pairs.map(|(a, b)| b + weight * (a - b)).collect();
+    }
+    expecting(p, out, x, 1e-4).with_inputs(move |run| Inputs {
         changing: weights(run, kernels),
         ..Inputs::default()
     })

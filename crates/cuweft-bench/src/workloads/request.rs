@@ -1,6 +1,6 @@
 //! One small request: features come from pinned memory, and their softmax scores go back to it.
 
-use super::{Case, ELEMENTWISE, Sizes, count, ensure_close, noise, widen};
+use super::{Case, ELEMENTWISE, Sizes, count, expecting, noise, widen};
 use crate::program::Argument::{Float, In};
 use crate::program::{Inputs, Program, Role, Workload};
 
@@ -39,16 +39,13 @@ fn build(n: usize) -> Workload {
     let scores = p.map(n, "divide", &[In(odds), In(total)]);
     p.copy(reply, scores);
 
-    let workload = Workload::new(p, move |p, outputs| {
-        let [means, scales, weights, biases] = model.map(|array| widen(&p.contents(array)));
-        let x = widen(&features(0, n));
-        let standard = |i: usize| ((x[i] - means[i]) * scales[i]).clamp(-1.0, 1.0);
-        let odds = (0..n).map(|i| (standard(i) * weights[i] + biases[i]).exp());
-        let total: f64 = odds.clone().sum();
-        let expected: Vec<f64> = odds.map(|odds| odds / total).collect();
-        ensure_close("the reply", &outputs.get(reply), &expected, 1e-5)
-    });
-    workload.with_inputs(move |run| Inputs {
+    let [means, scales, weights, biases] = model.map(|array| widen(&p.contents(array)));
+    let x = widen(&features(0, n));
+    let standard = |i: usize| ((x[i] - means[i]) * scales[i]).clamp(-1.0, 1.0);
+    let odds = (0..n).map(|i| (standard(i) * weights[i] + biases[i]).exp());
+    let total: f64 = odds.clone().sum();
+    let expected: Vec<f64> = odds.map(|odds| odds / total).collect();
+    expecting(p, reply, expected, 1e-5).with_inputs(move |run| Inputs {
         request: bytemuck::cast_slice(&features(run, n)).to_vec(),
         ..Inputs::default()
     })

@@ -12,7 +12,7 @@ use super::{Case, Sizes};
 use crate::program::Argument::{Double, In, Int, Out};
 use crate::program::{Argument, Program, Shape, THREADS, Workload};
 
-static PTX: &str = include_str!("../../kernels/solve.ptx");
+static PTX: &str = include_str!("../../../cuweft/examples/solve/cg.ptx");
 const TOLERANCE: f64 = 1e-8;
 
 pub(super) fn cases(sizes: Sizes, matrices: &[PathBuf]) -> Vec<Case> {
@@ -94,7 +94,7 @@ fn build(system: System) -> Workload {
         scalar(cg, "check", &[&state[..], &goal].concat());
     });
 
-    Workload::new(cg, move |_, outputs| {
+    Workload::new(cg, move |outputs| {
         let residual = system.relative_residual(&outputs.get(x));
         let iterations = outputs.get::<u32>(iterations)[0];
         ensure!(

@@ -1,6 +1,6 @@
 //! Jacobi steps on a square grid. Each step needs its neighbours' results, so none can fuse.
 
-use super::{Case, Sizes, ensure_close, noise, widen};
+use super::{Case, Sizes, expecting, noise, widen};
 use crate::program::Argument::{In, Int, Out};
 use crate::program::{Program, Role, Shape, Workload};
 
@@ -29,11 +29,7 @@ fn build(width: usize, steps: usize) -> Workload {
         let (from, to) = (grids[step % 2], grids[1 - step % 2]);
         p.launch(PTX, "jacobi", shape, &[Out(to), In(from), Int(width)]);
     }
-
-    Workload::new(p, move |_, outputs| {
-        let expected = widen(&reference(&start, width, steps));
-        ensure_close("the grid", &outputs.get(grids[0]), &expected, 1e-5)
-    })
+    expecting(p, grids[0], widen(&reference(&start, width, steps)), 1e-5)
 }
 
 fn reference(start: &[f32], width: usize, steps: usize) -> Vec<f32> {

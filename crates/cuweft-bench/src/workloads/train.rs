@@ -77,13 +77,12 @@ impl Tensor {
     }
 
     /// The moments show the gradient's size, which Adam's first step all but hides.
-    fn check(self, p: &Program, outputs: &Outputs, gradient: &[f64]) -> Result<()> {
+    fn check(self, outputs: &Outputs, start: &[f64], gradient: &[f64]) -> Result<()> {
         let [first, second] = BETAS.map(|beta| 1.0 - f64::from(beta));
         let mean: Vec<f64> = gradient.iter().map(|g| first * g).collect();
         let variance: Vec<f64> = gradient.iter().map(|g| second * g * g).collect();
         let step =
             |i: usize| f64::from(rate(0)) * mean[i] / (variance[i].sqrt() + f64::from(EPSILON));
-        let start = widen(&p.contents(self.values));
         let values: Vec<f64> = (0..self.len).map(|i| start[i] - step(i)).collect();
         ensure_close("Adam's mean", &outputs.get(self.mean), &mean, 1e-4)?;
         ensure_close("its variance", &outputs.get(self.variance), &variance, 1e-4)?;
@@ -165,13 +164,12 @@ fn build(dimensions: Dimensions) -> Workload {
     first.find_gradients(&mut p, x, dz, batch);
     tensors.iter().for_each(|tensor| tensor.update(&mut p));
 
-    let workload = Workload::new(p, move |p, outputs| {
-        let read = |array| widen(&p.contents(array));
-        let values = tensors.map(|tensor| read(tensor.values));
-        let (expected, gradients) = reference(dimensions, &values, &read(x), &read(target));
+    let read = |array| widen(&p.contents(array));
+    let values = tensors.map(|tensor| read(tensor.values));
+    let (expected, gradients) = reference(dimensions, &values, &read(x), &read(target));
+    let workload = Workload::new(p, move |outputs| {
         ensure_close("the loss", &outputs.get(loss), &[expected], 1e-5)?;
-        let mut pairs = tensors.iter().zip(&gradients);
-        pairs.try_for_each(|(tensor, gradient)| tensor.check(p, outputs, gradient))
+        (0..tensors.len()).try_for_each(|i| tensors[i].check(outputs, &values[i], &gradients[i]))
     });
     workload.with_inputs(|run| Inputs {
         changing: vec![rate(run)],

@@ -9,7 +9,7 @@ const KERNELS: usize = 256;
 pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     let ranges: &[(usize, usize)] = match sizes {
         Sizes::Standard => &[(1 << 10, 1 << 10), (1 << 10, 1 << 14), (1 << 14, 1 << 14)],
-        Sizes::Sweep => &[(1, 100), (1 << 16, 1 << 16), (1 << 18, 1 << 18)],
+        Sizes::Sweep => &[(1, 100), (1 << 15, 1 << 15), (1 << 17, 1 << 17)],
         Sizes::Small => &[(10, 300)],
     };
     let case = |&(shortest, longest)| {
@@ -23,32 +23,22 @@ pub(super) fn cases(sizes: Sizes) -> Vec<Case> {
     ranges.iter().map(case).collect()
 }
 
-/// One kernel's arrays, and what it should compute from an element of each input.
-struct Job {
-    out: Array,
-    x: Array,
-    y: Array,
-    reference: fn(f64, f64) -> f64,
-}
-
 fn build(shortest: usize, longest: usize) -> Workload {
     let mut p = Program::default();
     let mut random = fastrand::Rng::with_seed(1);
-    let jobs: Vec<Job> = (0..KERNELS)
-        .map(|index| add_job(&mut p, index % 4, random.usize(shortest..=longest)))
+    let results: Vec<_> = (0..KERNELS)
+        .map(|index| add_kernel(&mut p, index % 4, random.usize(shortest..=longest)))
         .collect();
 
-    Workload::new(p, move |p, outputs| {
-        jobs.iter().try_for_each(|job| {
-            let pairs = (p.contents::<f32>(job.x).into_iter()).zip(p.contents::<f32>(job.y));
-            let expected = pairs.map(|(x, y)| (job.reference)(x.into(), y.into()));
-            let expected: Vec<f64> = expected.collect();
-            ensure_close("a result", &outputs.get(job.out), &expected, 1e-5)
+    Workload::new(p, move |outputs| {
+        (results.iter()).try_for_each(|(out, expected)| {
+            ensure_close("a result", &outputs.get(*out), expected, 1e-5)
         })
     })
 }
 
-fn add_job(p: &mut Program, kind: usize, n: usize) -> Job {
+/// Adds a kernel, and returns its output with what that should hold.
+fn add_kernel(p: &mut Program, kind: usize, n: usize) -> (Array, Vec<f64>) {
     let (x, out) = (p.noise(n), p.output::<f32>(n));
     let y = if kind < 2 { p.noise(n) } else { x };
     let (kernel, operands, reference): (_, &[_], fn(f64, f64) -> f64) = match kind {
@@ -60,10 +50,5 @@ fn add_job(p: &mut Program, kind: usize, n: usize) -> Job {
         }),
     };
     p.map_into(out, kernel, operands);
-    Job {
-        out,
-        x,
-        y,
-        reference,
-    }
+    (out, p.on_host(x, y, reference))
 }

@@ -180,9 +180,9 @@ fn build(config: Config) -> Workload {
     let x = pass.norm(x, model.final_norm);
     pass.matvec_into(logits, model.embeddings, x);
 
-    let workload = Workload::new(pass.p, move |p, outputs| {
+    let expected = reference::logits(&pass.p, &model, config.step(0));
+    let workload = Workload::new(pass.p, move |outputs| {
         let actual = outputs.get(logits).into_iter().map(bf16::to_f32);
-        let expected = reference::logits(p, &model, config.step(0));
         // The kernels round every activation to eight bits, and the reference rounds none.
         ensure_close("the logits", &actual.collect::<Vec<_>>(), &expected, 5e-2)
     });
