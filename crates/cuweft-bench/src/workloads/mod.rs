@@ -2,11 +2,14 @@
 
 mod chain;
 mod decode;
+mod image;
+mod ode;
 mod opaque;
 mod physics;
 mod rebind;
 mod request;
 mod solve;
+mod sort;
 mod stencil;
 mod train;
 mod wide;
@@ -82,6 +85,9 @@ pub(crate) fn cases(sizes: Sizes, matrices: &[PathBuf]) -> Vec<Case> {
         stencil::cases(sizes),
         rebind::cases(sizes),
         opaque::cases(sizes),
+        image::cases(sizes),
+        ode::cases(sizes),
+        sort::cases(sizes),
     ];
     cases.into_iter().flatten().collect()
 }
