@@ -62,11 +62,14 @@ struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Graphviz refuses a run of more than 16 KiB without a backslash, and ignores this one.
-        const LONGEST_RUN: usize = 1000;
-        for (index, character) in self.0.chars().enumerate() {
-            if index % LONGEST_RUN == LONGEST_RUN - 1 {
-                f.write_str("\\\n")?;
+        // Graphviz gives up on a box that is too wide, so long lines are folded.
+        const LONGEST_LINE: usize = 120;
+        let mut column = 0;
+        for character in self.0.chars() {
+            column = if character == '\n' { 0 } else { column + 1 };
+            if column > LONGEST_LINE {
+                f.write_str("\\n")?;
+                column = 1;
             }
             match character {
                 '"' | '\\' => write!(f, "\\{character}")?,

@@ -224,6 +224,8 @@ pub trait Ops: Target {
 
     /// Waits on and writes up to 255 words of memory, in order. The device does not see the order
     /// that a wait makes, so the write that it waits for must not be queued behind it.
+    /// Waiting on a buffer holds up neither the host nor other streams; writing it, or using it in
+    /// any other way in the same graph, does.
     #[track_caller]
     fn memory_ops(&self, steps: impl IntoIterator<Item = MemoryOp>) -> Result<Node> {
         self.push(NodeParams::MemoryOps(steps.into_iter().collect()))

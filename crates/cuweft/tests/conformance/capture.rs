@@ -6,14 +6,21 @@ use cuweft::{CaptureMode, Error, Graph, NodeKind, NodeParams, Ops, Result, Strea
 
 use crate::fixture::{Counter, check, refused};
 
-const MODES: [CaptureMode; 3] = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
+const MODES: [CaptureMode; 3] = [
+    CaptureMode::Global,
+    CaptureMode::ThreadLocal,
+    CaptureMode::Relaxed,
+];
 
 #[test]
 fn a_capture_runs_nothing_until_it_is_launched() -> Result<()> {
     check(|f| {
         let x = f.ints(&[0])?;
         let capture = f.device.begin_capture(CaptureMode::default())?;
-        assert_eq!((capture.mode(), capture.is_capturing()), (CaptureMode::Relaxed, true));
+        assert_eq!(
+            (capture.mode(), capture.is_capturing()),
+            (CaptureMode::Relaxed, true)
+        );
         f.add(&*capture, &x, 1)?;
         let stream = Stream::clone(&capture);
         let graph = capture.end()?;
@@ -33,10 +40,16 @@ fn an_unfinished_capture_cannot_begin_again_be_instantiated_or_update() -> Resul
     check(|f| {
         let mut exec = f.exec(&Graph::new())?;
         let capture = f.stream.begin_capture(CaptureMode::default())?;
-        refused(f.stream.begin_capture(CaptureMode::default()), &["already in a capture"]);
+        refused(
+            f.stream.begin_capture(CaptureMode::default()),
+            &["already in a capture"],
+        );
         refused(f.exec(capture.graph()), &["still being captured"]);
         refused(exec.update(capture.graph()), &["still being captured"]);
-        refused(Graph::new().embed(capture.graph()), &["still being captured"]);
+        refused(
+            Graph::new().embed(capture.graph()),
+            &["still being captured"],
+        );
         assert!(capture.end()?.is_empty());
         Ok(())
     })
@@ -47,7 +60,9 @@ fn only_a_relaxed_capture_may_end_on_another_thread() -> Result<()> {
     check(|f| {
         for mode in MODES {
             let capture = f.stream.begin_capture(mode)?;
-            let ended = std::thread::spawn(|| capture.end()).join().expect("no panic");
+            let ended = std::thread::spawn(|| capture.end())
+                .join()
+                .expect("no panic");
             assert_eq!(ended.is_ok(), mode == CaptureMode::Relaxed);
             assert!(!f.stream.is_capturing());
         }
@@ -61,15 +76,28 @@ fn branches_run_side_by_side_and_close_when_joined() -> Result<()> {
         let x = f.ints(&[0, 0, 0])?;
         let capture = f.stream.begin_capture(CaptureMode::default())?;
         refused(capture.split(1), &["at least two"]);
-        refused(Stream::join(std::slice::from_ref(&capture)), &["at least two"]);
+        refused(
+            Stream::join(std::slice::from_ref(&capture)),
+            &["at least two"],
+        );
         f.add(&*capture, &x, 1)?;
         let branches = capture.split(3)?;
         assert_eq!(branches[0], *capture);
-        assert_eq!(branches.iter().map(Stream::must_be_joined).collect::<Vec<_>>(), [false, true, true]);
+        assert_eq!(
+            branches
+                .iter()
+                .map(Stream::must_be_joined)
+                .collect::<Vec<_>>(),
+            [false, true, true]
+        );
         for (index, branch) in branches.iter().enumerate() {
             f.affine(branch, &x.window(index, 1)?, index as i32 + 2, 0)?;
         }
-        let joined = Stream::join(&[branches[2].clone(), branches[0].clone(), branches[1].clone()])?;
+        let joined = Stream::join(&[
+            branches[2].clone(),
+            branches[0].clone(),
+            branches[1].clone(),
+        ])?;
         assert_eq!(joined, *capture);
         refused(f.add(&branches[1], &x, 1), &["closed"]);
         assert_eq!(f.add(&joined, &x, 10)?.predecessors()?.len(), 3);
@@ -84,7 +112,9 @@ fn branches_run_side_by_side_and_close_when_joined() -> Result<()> {
 fn a_branch_that_is_not_joined_is_named() -> Result<()> {
     check(|f| {
         let x = f.ints(&[0])?;
-        let captured = f.stream.capture(|stream| Ok(f.add(&stream.split(2)?[1], &x, 1)?.label("stray")));
+        let captured = f
+            .stream
+            .capture(|stream| Ok(f.add(&stream.split(2)?[1], &x, 1)?.label("stray")));
         refused(captured, &["stray", "not joined"]);
         Ok(())
     })
@@ -105,8 +135,15 @@ fn events_draw_another_stream_in_and_become_edges() -> Result<()> {
             stream.wait_event(&joined)?;
             stream.push(NodeParams::RecordEvent(external.clone()))
         })?;
-        let kinds = graph.nodes()?.iter().map(|node| node.kind()).collect::<Result<Vec<_>>>()?;
-        assert_eq!(kinds, [NodeKind::Kernel, NodeKind::Kernel, NodeKind::RecordEvent]);
+        let kinds = graph
+            .nodes()?
+            .iter()
+            .map(|node| node.kind())
+            .collect::<Result<Vec<_>>>()?;
+        assert_eq!(
+            kinds,
+            [NodeKind::Kernel, NodeKind::Kernel, NodeKind::RecordEvent]
+        );
         f.run(&graph)?;
         f.add(&other, &x, 2)?;
         assert_eq!(x.read()?, [7]);
@@ -127,7 +164,9 @@ fn conditionals_callbacks_and_children_can_be_captured() -> Result<()> {
         };
         capture.if_nonzero(&condition(1)?, add(1))?;
         capture.if_else(&condition(0)?, add(-1), add(10))?;
-        capture.switch(&condition(1)?, 2, |index, body| add(100 * index as i32)(body))?;
+        capture.switch(&condition(1)?, 2, |index, body| {
+            add(100 * index as i32)(body)
+        })?;
         capture.while_nonzero(&left, |body| add(1000)(body).and(f.add(body, &left, -1)))?;
         capture.host(calls.raiser())?;
         capture.embed(&child)?;
@@ -142,7 +181,9 @@ fn a_captured_body_takes_explicit_nodes_too() -> Result<()> {
     check(|f| {
         let x = f.ints(&[0])?;
         let graph = f.stream.capture(|stream| {
-            stream.if_nonzero(cuweft::Test::NewCondition, |body| body.capture(|inner| f.add(inner, &x, 1)))
+            stream.if_nonzero(cuweft::Test::NewCondition, |body| {
+                body.capture(|inner| f.add(inner, &x, 1))
+            })
         })?;
         let body = graph.nodes()?[0].bodies()?.remove(0);
         f.add(&body.nodes()?[0], &x, 1)?;
@@ -160,10 +201,14 @@ fn a_capture_that_is_dropped_fails_or_panics_leaves_the_stream_usable() -> Resul
         let capture = f.stream.begin_capture(CaptureMode::Global)?;
         f.add(&*capture, &x, 100)?;
         drop(capture);
-        let failed = f.stream.capture(|stream| f.add(stream, &x, 100).and(Err::<(), _>(Error::other("mine"))));
+        let failed = f.stream.capture(|stream| {
+            f.add(stream, &x, 100)
+                .and(Err::<(), _>(Error::other("mine")))
+        });
         refused(failed, &["mine"]);
         let panicked = catch_unwind(AssertUnwindSafe(|| {
-            f.stream.capture::<()>(|stream| panic!("after {:?}", f.add(stream, &x, 100)))
+            f.stream
+                .capture::<()>(|stream| panic!("after {:?}", f.add(stream, &x, 100)))
         }));
         assert!(panicked.is_err());
         f.add(&f.stream, &x, 1)?;
@@ -226,8 +271,15 @@ fn a_path_goes_on_after_captured_stream_code() -> Result<()> {
         let (x, failures) = (f.ints(&[0])?, f.ints(&[0])?);
         let (graph, path) = f.graph();
         path.push(f.single("store", (&x, 42))?)?;
-        path.capture(|stream| stream.push(f.single("expect", (&failures, &x, 42))?).and(f.add(stream, &x, 1)))?;
-        refused(path.capture(|stream| f.add(stream, &x, 100).and(stream.synchronize())), &["waited for"]);
+        path.capture(|stream| {
+            stream
+                .push(f.single("expect", (&failures, &x, 42))?)
+                .and(f.add(stream, &x, 1))
+        })?;
+        refused(
+            path.capture(|stream| f.add(stream, &x, 100).and(stream.synchronize())),
+            &["waited for"],
+        );
         f.add(&path, &x, 1)?;
         path.push(f.single("expect", (&failures, &x, 44))?)?;
         assert_eq!((graph.len(), x.read()?), (5, vec![0]));
@@ -243,7 +295,9 @@ fn a_path_follows_every_end_of_what_it_captured() -> Result<()> {
         let (_graph, path) = f.graph();
         path.capture(|stream| {
             let branches = stream.split(2)?;
-            branches.iter().try_for_each(|branch| branch.empty().map(drop))?;
+            branches
+                .iter()
+                .try_for_each(|branch| branch.empty().map(drop))?;
             Stream::join(&branches)
         })?;
         assert_eq!(path.frontier().len(), 2);

@@ -11,7 +11,9 @@ fn nothing_runs_under_a_false_condition_or_a_switch_out_of_range() -> Result<()>
         let (graph, path) = f.graph();
         path.while_nonzero(&graph.condition(Some(0))?, |body| f.add(body, &counter, 1))?;
         path.if_nonzero(&graph.condition(Some(0))?, |body| f.add(body, &counter, 10))?;
-        path.switch(&graph.condition(Some(99))?, 3, |_, body| f.add(body, &counter, 100))?;
+        path.switch(&graph.condition(Some(99))?, 3, |_, body| {
+            f.add(body, &counter, 100)
+        })?;
         f.run(&graph)?;
         assert_eq!(counter.read()?, [0]);
         Ok(())
@@ -67,7 +69,10 @@ fn a_new_condition_starts_true_so_a_countdown_makes_ten_passes_in_every_launch()
         let (graph, path) = f.graph();
         path.fill(&left, 10)?;
         path.while_nonzero(Test::NewCondition, |body| {
-            let again = body.graph().tested_condition().expect("the loop tests a condition");
+            let again = body
+                .graph()
+                .tested_condition()
+                .expect("the loop tests a condition");
             assert_eq!(again.default_value(), Some(1));
             f.add(body, &passes, 1)?;
             body.push(f.single("count_down", (&again, &left))?)
@@ -108,7 +113,11 @@ fn a_nested_body_can_end_the_loop_around_it() -> Result<()> {
         path.while_nonzero(&again, |body| {
             f.add(body, &passes, 1)?;
             f.add(body, &patience, -1)?;
-            body.if_else(&patience, |_| Ok(()), |done| done.push(f.single("set_condition", (&again, 0u32))?))
+            body.if_else(
+                &patience,
+                |_| Ok(()),
+                |done| done.push(f.single("set_condition", (&again, 0u32))?),
+            )
         })?;
         f.run(&graph)?;
         assert_eq!(passes.read()?, [5]);
@@ -122,8 +131,12 @@ fn values_of_every_width_are_tested_whole() -> Result<()> {
         let hits = f.ints(&[0])?;
         let (graph, path) = f.graph();
         let high_bits_only = f.device.buffer_from(&[1u64 << 32])?;
-        path.if_nonzero(&f.device.buffer_from(&[0u8, 1])?, |body| f.add(body, &hits, 1))?;
-        path.if_nonzero(&f.device.buffer_from(&[0x100u16])?, |body| f.add(body, &hits, 10))?;
+        path.if_nonzero(&f.device.buffer_from(&[0u8, 1])?, |body| {
+            f.add(body, &hits, 1)
+        })?;
+        path.if_nonzero(&f.device.buffer_from(&[0x100u16])?, |body| {
+            f.add(body, &hits, 10)
+        })?;
         path.if_nonzero(&high_bits_only, |body| f.add(body, &hits, 100))?;
         path.switch(&high_bits_only, 2, |_, body| f.add(body, &hits, 1000))?;
         path.switch(&f.ints(&[-1])?, 2, |_, body| f.add(body, &hits, 10_000))?;
@@ -139,7 +152,9 @@ fn a_loop_makes_exactly_as_many_passes_as_its_value_says() -> Result<()> {
         let (left, passes) = (f.ints(&[0])?, f.ints(&[0])?);
         let (graph, path) = f.graph();
         path.fill(&passes, 0)?;
-        path.while_nonzero(&left, |body| f.add(body, &passes, 1).and(f.add(body, &left, -1)))?;
+        path.while_nonzero(&left, |body| {
+            f.add(body, &passes, 1).and(f.add(body, &left, -1))
+        })?;
         let mut exec = f.exec(&graph)?;
         for count in [0, 1, 2, 7, 8, 9, 33] {
             left.write(&[count])?;
@@ -155,10 +170,19 @@ fn a_conditional_reads_back_with_its_kind_condition_and_bodies() -> Result<()> {
     check(|f| {
         let (graph, _) = f.graph();
         let condition = graph.condition(Some(2))?;
-        let params = NodeParams::Conditional { kind: ConditionalKind::Switch, test: (&condition).into(), bodies: 3 };
+        let params = NodeParams::Conditional {
+            kind: ConditionalKind::Switch,
+            test: (&condition).into(),
+            bodies: 3,
+        };
         let node = graph.push(params)?;
-        let NodeParams::Conditional { kind, test, bodies } = node.params()? else { panic!("not a conditional") };
-        assert_eq!((kind, test, bodies), (ConditionalKind::Switch, Test::Condition(condition), 3));
+        let NodeParams::Conditional { kind, test, bodies } = node.params()? else {
+            panic!("not a conditional")
+        };
+        assert_eq!(
+            (kind, test, bodies),
+            (ConditionalKind::Switch, Test::Condition(condition), 3)
+        );
 
         let x = f.ints(&[0])?;
         for (body, value) in node.bodies()?.iter().zip([10, 11, 12]) {
@@ -181,8 +205,13 @@ fn a_body_keeps_its_ancestors_alive() -> Result<()> {
         let child = Graph::new();
         child.embed(&grandchild)?;
         let (graph, path) = f.graph();
-        let body = path.if_nonzero(Test::NewCondition, |_| Ok(()))?.bodies()?.remove(0);
-        let nested = path.embed(&child)?.bodies()?[0].nodes()?[0].bodies()?.remove(0);
+        let body = path
+            .if_nonzero(Test::NewCondition, |_| Ok(()))?
+            .bodies()?
+            .remove(0);
+        let nested = path.embed(&child)?.bodies()?[0].nodes()?[0]
+            .bodies()?
+            .remove(0);
         drop((graph, path, child, grandchild));
 
         body.empty()?;
@@ -198,7 +227,10 @@ fn removing_a_node_invalidates_its_bodies_and_releases_their_callbacks() -> Resu
         let child = Graph::new();
         child.host(drops.holder())?;
         let (_graph, path) = f.graph();
-        let nodes = [path.embed_moved(&child)?, path.if_nonzero(Test::NewCondition, |body| body.empty())?];
+        let nodes = [
+            path.embed_moved(&child)?,
+            path.if_nonzero(Test::NewCondition, |body| body.empty())?,
+        ];
         assert_eq!(drops.get(), 0);
         for node in nodes {
             let body = node.bodies()?.remove(0);
@@ -220,7 +252,10 @@ fn a_body_that_fails_to_build_leaves_no_trace() -> Result<()> {
         let first = f.add(&path, &x, 1)?;
         let failed = path.while_nonzero(&x, |body| f.add(body, &x, 100).and(body.host(|| {})));
         refused(failed, &["host node", "body of a conditional"]);
-        assert_eq!((graph.nodes()?, path.frontier()), (vec![first.clone()], vec![first]));
+        assert_eq!(
+            (graph.nodes()?, path.frontier()),
+            (vec![first.clone()], vec![first])
+        );
         f.affine(&path, &x, 3, 0)?;
         f.run(&graph)?;
         assert_eq!(x.read()?, [3]);

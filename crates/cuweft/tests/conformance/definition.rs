@@ -11,15 +11,27 @@ fn graphs_nodes_and_conditions_compare_by_identity() -> Result<()> {
     let (graph, other) = (Graph::new(), Graph::new());
     assert!(graph.is_empty());
     assert_ne!(graph.id(), other.id());
-    assert_eq!(HashSet::from([graph.clone(), graph.clone(), other.clone()]).len(), 2);
+    assert_eq!(
+        HashSet::from([graph.clone(), graph.clone(), other.clone()]).len(),
+        2
+    );
 
     let (node, twin) = (graph.empty()?, other.empty()?);
     assert_eq!(node.id(), twin.id());
-    assert_eq!(HashSet::from([node.clone(), graph.nodes()?[0].clone(), twin]).len(), 2);
-    assert_eq!((node.graph()?, node.kind()?, node.is_valid()), (graph.clone(), NodeKind::Empty, true));
+    assert_eq!(
+        HashSet::from([node.clone(), graph.nodes()?[0].clone(), twin]).len(),
+        2
+    );
+    assert_eq!(
+        (node.graph()?, node.kind()?, node.is_valid()),
+        (graph.clone(), NodeKind::Empty, true)
+    );
 
     let condition = graph.condition(Some(1))?;
-    assert_eq!(HashSet::from([condition.clone(), condition, graph.condition(Some(1))?]).len(), 2);
+    assert_eq!(
+        HashSet::from([condition.clone(), condition, graph.condition(Some(1))?]).len(),
+        2
+    );
     Ok(())
 }
 
@@ -44,13 +56,28 @@ fn every_kind_is_a_root_on_a_graph_and_a_successor_on_a_node() -> Result<()> {
         ])
     }
     use NodeKind::*;
-    let kinds = [Empty, Kernel, Copy, Fill, Host, Child, Conditional, RecordEvent, WaitEvent, MemoryOps, Alloc];
+    let kinds = [
+        Empty,
+        Kernel,
+        Copy,
+        Fill,
+        Host,
+        Child,
+        Conditional,
+        RecordEvent,
+        WaitEvent,
+        MemoryOps,
+        Alloc,
+    ];
     check(|f| {
         let (graph, _) = f.graph();
         let roots = one_of_each(f, &graph)?;
         let successors = one_of_each(f, &roots[0])?;
         for ((root, successor), kind) in roots.iter().zip(&successors).zip(kinds) {
-            assert_eq!((root.kind()?, successor.kind()?, root.params()?.kind()), (kind, kind, kind));
+            assert_eq!(
+                (root.kind()?, successor.kind()?, root.params()?.kind()),
+                (kind, kind, kind)
+            );
             assert_eq!(root.predecessors()?, []);
             assert_eq!(successor.predecessors()?, roots[..1]);
         }
@@ -78,7 +105,10 @@ fn two_arms_join_and_can_be_cut_short() -> Result<()> {
         let last = join.push(f.single("combine", (&result, &a, &b))?)?;
         assert_eq!((graph.nodes()?.len(), graph.edges()?.len()), (7, 6));
         f.run(&graph)?;
-        assert_eq!([a.read()?, b.read()?, result.read()?], [[28], [22], [1_835_030]]);
+        assert_eq!(
+            [a.read()?, b.read()?, result.read()?],
+            [[28], [22], [1_835_030]]
+        );
 
         assert!(a3.remove());
         assert_eq!(a2.successors()?, []);
@@ -109,7 +139,12 @@ fn a_removed_node_is_invalid_unlisted_and_cannot_be_linked() -> Result<()> {
 #[test]
 fn neighbours_can_be_queried_added_removed_and_replaced() -> Result<()> {
     let graph = Graph::new();
-    let [a, b, c, d] = [graph.empty()?, graph.empty()?, graph.empty()?, graph.empty()?];
+    let [a, b, c, d] = [
+        graph.empty()?,
+        graph.empty()?,
+        graph.empty()?,
+        graph.empty()?,
+    ];
     graph.add_edges([(&a, &d), (&b, &d), (&a, &d)])?;
     assert_eq!(d.predecessors()?, [a.clone(), b.clone()]);
     d.set_predecessors([&b, &c])?;
@@ -117,7 +152,10 @@ fn neighbours_can_be_queried_added_removed_and_replaced() -> Result<()> {
     assert_eq!(a.successors()?, []);
     a.set_successors([&b, &c])?;
     graph.remove_edges([(&b, &d), (&a, &d)])?;
-    assert_eq!(graph.edges()?, [(&a, &b), (&a, &c), (&c, &d)].map(Edge::from));
+    assert_eq!(
+        graph.edges()?,
+        [(&a, &b), (&a, &c), (&c, &d)].map(Edge::from)
+    );
     a.set_successors(Vec::<Node>::new())?;
     assert_eq!(graph.edges()?, [Edge::from((&c, &d))]);
     Ok(())
@@ -126,10 +164,20 @@ fn neighbours_can_be_queried_added_removed_and_replaced() -> Result<()> {
 #[test]
 fn a_batch_with_one_bad_edge_changes_nothing() -> Result<()> {
     let (graph, other) = (Graph::named("ours")?, Graph::named("theirs")?);
-    let (a, b, stranger) = (graph.empty()?, graph.empty()?, other.empty()?.label("stranger"));
+    let (a, b, stranger) = (
+        graph.empty()?,
+        graph.empty()?,
+        other.empty()?.label("stranger"),
+    );
     let c = a.empty()?;
-    refused(graph.add_edges([(&a, &b), (&b, &b)]), &["depends on itself"]);
-    refused(graph.add_edges([(&a, &b), (&a, &stranger)]), &["stranger", "ours", "theirs"]);
+    refused(
+        graph.add_edges([(&a, &b), (&b, &b)]),
+        &["depends on itself"],
+    );
+    refused(
+        graph.add_edges([(&a, &b), (&a, &stranger)]),
+        &["stranger", "ours", "theirs"],
+    );
     refused(c.set_predecessors([&b, &c]), &["depends on itself"]);
     assert_eq!(graph.edges()?, [Edge::from((&a, &c))]);
     Ok(())
@@ -159,7 +207,9 @@ fn an_embedded_copy_is_readable_and_editable_apart_from_its_source() -> Result<(
         let child = Graph::new();
         f.add(&child, &x, 1)?;
         let graph = Graph::new();
-        let NodeParams::Child(copy) = graph.embed(&child)?.params()? else { panic!("not a child") };
+        let NodeParams::Child(copy) = graph.embed(&child)?.params()? else {
+            panic!("not a child")
+        };
         f.affine(&copy.nodes()?[0], &x, 10, 0)?;
         f.add(&child.nodes()?[0], &x, 5)?;
         assert_eq!((copy.len(), child.len(), graph.len()), (2, 2, 1));
@@ -188,7 +238,8 @@ fn a_moved_child_leaves_its_source_empty() -> Result<()> {
 }
 
 #[test]
-fn a_graph_with_a_loop_and_temporaries_embeds_twice_duplicates_and_instantiates_many_times() -> Result<()> {
+fn a_graph_with_a_loop_and_temporaries_embeds_twice_duplicates_and_instantiates_many_times()
+-> Result<()> {
     check(|f| {
         let total = f.ints(&[0])?;
         let (three, path) = f.graph();
@@ -202,7 +253,12 @@ fn a_graph_with_a_loop_and_temporaries_embeds_twice_duplicates_and_instantiates_
         let (six, path) = f.graph();
         path.embed(&three)?;
         path.embed(&three)?;
-        let mut execs = [f.exec(&six)?, f.exec(&six)?, f.exec(&six.duplicate("copy")?)?, f.exec(&three)?];
+        let mut execs = [
+            f.exec(&six)?,
+            f.exec(&six)?,
+            f.exec(&six.duplicate("copy")?)?,
+            f.exec(&three)?,
+        ];
         execs.iter_mut().try_for_each(|exec| f.launch(exec))?;
         assert_eq!(total.read()?, [21]);
         Ok(())
@@ -232,7 +288,8 @@ fn children_keep_the_order_of_their_neighbours() -> Result<()> {
 fn an_edited_node_affects_only_later_executables() -> Result<()> {
     check(|f| {
         let (x, source) = (f.ints(&[0, 0, 0, 0])?, f.ints(&[30, 31])?);
-        let [first, second, third, fourth] = [0, 1, 2, 3].map(|index| x.window(index, 1).expect("in bounds"));
+        let [first, second, third, fourth] =
+            [0, 1, 2, 3].map(|index| x.window(index, 1).expect("in bounds"));
         let (old_calls, new_calls) = (Counter::default(), Counter::default());
         let child_with = |value| {
             let child = Graph::new();
@@ -248,24 +305,45 @@ fn an_edited_node_affects_only_later_executables() -> Result<()> {
         let record = path.record_event(&old_event)?;
         let mut earlier = f.exec(&graph)?;
 
-        let NodeParams::Kernel(call) = kernel.params()? else { panic!("not a kernel") };
+        let NodeParams::Kernel(call) = kernel.params()? else {
+            panic!("not a kernel")
+        };
         // SAFETY: the same one element.
         kernel.set_params(NodeParams::Kernel(unsafe { call.with_args((&first, 11)) }))?;
-        let NodeParams::Fill { to, rows, .. } = fill.params()? else { panic!("not a fill") };
-        fill.set_params(NodeParams::Fill { to, rows, element: 21.into() })?;
+        let NodeParams::Fill { to, rows, .. } = fill.params()? else {
+            panic!("not a fill")
+        };
+        fill.set_params(NodeParams::Fill {
+            to,
+            rows,
+            element: 21.into(),
+        })?;
         let from = source.slice(1..)?.as_bytes();
-        copy.set_params(NodeParams::Copy { to: third.as_bytes(), from, strided: None })?;
+        copy.set_params(NodeParams::Copy {
+            to: third.as_bytes(),
+            from,
+            strided: None,
+        })?;
         child.set_params(NodeParams::Child(child_with(41)?))?;
         host.set_params(NodeParams::Host(HostCall::new(new_calls.raiser())))?;
         record.set_params(NodeParams::RecordEvent(new_event.clone()))?;
-        refused(fill.set_params(NodeParams::Empty), &["fill node", "cannot become"]);
+        refused(
+            fill.set_params(NodeParams::Empty),
+            &["fill node", "cannot become"],
+        );
         assert_eq!(kernel.describe()?.label.as_deref(), Some("kept"));
 
         f.launch(&mut earlier)?;
-        assert_eq!((x.read()?, old_calls.get(), new_calls.get()), (vec![10, 20, 30, 40], 1, 0));
+        assert_eq!(
+            (x.read()?, old_calls.get(), new_calls.get()),
+            (vec![10, 20, 30, 40], 1, 0)
+        );
         assert!(new_event.since(&old_event).is_err());
         f.run(&graph)?;
-        assert_eq!((x.read()?, old_calls.get(), new_calls.get()), (vec![11, 21, 31, 41], 1, 1));
+        assert_eq!(
+            (x.read()?, old_calls.get(), new_calls.get()),
+            (vec![11, 21, 31, 41], 1, 1)
+        );
         new_event.since(&old_event).map(drop)
     })
 }
@@ -277,8 +355,22 @@ fn a_snapshot_counts_everything_and_lists_the_first_few() -> Result<()> {
         graph.empty()?.empty()?;
     }
     let snapshot = graph.snapshot()?;
-    assert_eq!((snapshot.node_count, snapshot.root_count, snapshot.edge_count), (140, 70, 70));
-    assert_eq!([snapshot.nodes.len(), snapshot.roots.len(), snapshot.edges.len()], [64; 3]);
+    assert_eq!(
+        (
+            snapshot.node_count,
+            snapshot.root_count,
+            snapshot.edge_count
+        ),
+        (140, 70, 70)
+    );
+    assert_eq!(
+        [
+            snapshot.nodes.len(),
+            snapshot.roots.len(),
+            snapshot.edges.len()
+        ],
+        [64; 3]
+    );
     assert_eq!(graph.snapshot_up_to(2)?.edges.len(), 2);
     Ok(())
 }

@@ -5,14 +5,25 @@ use cuweft::{AllocOptions, Device, DeviceKind, ExecOptions, Graph, Ops, Reason, 
 use crate::fixture::{Fixture, check, refusal, refused};
 
 fn check_on_two_cpus(test: impl Fn(&Fixture, &Fixture) -> Result<()>) -> Result<()> {
-    check(|f| test(&Fixture::on(&Device::cpu(1), f.level)?, &Fixture::on(&Device::cpu(2), f.level)?))
+    check(|f| {
+        test(
+            &Fixture::on(&Device::cpu(1), f.level)?,
+            &Fixture::on(&Device::cpu(2), f.level)?,
+        )
+    })
 }
 
 #[test]
 fn a_missing_gpu_is_an_error_with_a_reason() {
     assert_eq!(Device::why_no_gpu().is_none(), Device::cuda(0).is_ok());
     assert!(Device::cuda(999).is_err_and(|error| !error.to_string().is_empty()));
-    assert_eq!((Device::cpu(3).id().kind, Device::cpu(3).to_string().as_str()), (DeviceKind::Cpu, "cpu:3 (CPU)"));
+    assert_eq!(
+        (
+            Device::cpu(3).id().kind,
+            Device::cpu(3).to_string().as_str()
+        ),
+        (DeviceKind::Cpu, "cpu:3 (CPU)")
+    );
     assert!(Device::cpu(3) == Device::cpu(3) && Device::cpu(3) != Device::cpu(4));
 }
 
@@ -20,12 +31,21 @@ fn a_missing_gpu_is_an_error_with_a_reason() {
 fn one_graph_holds_paths_on_two_devices() -> Result<()> {
     check_on_two_cpus(|a, b| {
         let (graph, here) = a.graph();
-        let shared = here.alloc_with::<i32>(2, &AllocOptions { peers: vec![b.device.clone()], ..AllocOptions::default() })?;
+        let shared = here.alloc_with::<i32>(
+            2,
+            &AllocOptions {
+                peers: vec![b.device.clone()],
+                ..AllocOptions::default()
+            },
+        )?;
         here.fill(&shared, 1)?;
         let there = here.fork_on(&b.device);
         b.add(&there, &shared, 10)?;
         let private = there.alloc::<i32>(2)?;
-        assert_eq!((private.device(), shared.peers()), (b.device.clone(), vec![b.device.clone()]));
+        assert_eq!(
+            (private.device(), shared.peers()),
+            (b.device.clone(), vec![b.device.clone()])
+        );
         there.copy(&private, &shared)?;
         b.affine(&there, &private, 2, 0)?;
         here.wait_for(&there)?;
@@ -42,13 +62,22 @@ fn one_graph_holds_paths_on_two_devices() -> Result<()> {
 fn work_stays_on_the_device_that_can_reach_it() -> Result<()> {
     check_on_two_cpus(|a, b| {
         let (x, y, (graph, path)) = (a.ints(&[1])?.named("x"), b.ints(&[1])?, a.graph());
-        refused(b.add(&graph, &x, 1), &["\"x\"", "cpu:1", "cpu:2 cannot reach"]);
+        refused(
+            b.add(&graph, &x, 1),
+            &["\"x\"", "cpu:1", "cpu:2 cannot reach"],
+        );
         refused(b.add(&a.stream, &y, 1), &["cpu:2", "must be on cpu:1"]);
-        refused(path.if_nonzero(&x, |body| b.add(body, &y, 1)), &["runs on cpu:2", "conditional"]);
+        refused(
+            path.if_nonzero(&x, |body| b.add(body, &y, 1)),
+            &["runs on cpu:2", "conditional"],
+        );
         let node = a.add(&graph, &x, 1)?;
         let mut exec = a.exec(&graph)?;
         refused(exec.launch(&b.stream), &["stream", "cpu:2"]);
-        let moved = exec.edit().set_node(&node, b.single("add", (&y, 1))?)?.apply_in_place();
+        let moved = exec
+            .edit()
+            .set_node(&node, b.single("add", (&y, 1))?)?
+            .apply_in_place();
         assert_eq!(refusal(moved).reason, Reason::UnsupportedFunctionChange);
         Ok(())
     })
@@ -58,7 +87,9 @@ fn work_stays_on_the_device_that_can_reach_it() -> Result<()> {
 fn a_stray_access_on_the_cpu_is_an_error_that_names_the_node_and_spares_the_device() -> Result<()> {
     check_on_two_cpus(|f, _| {
         let (x, graph) = (f.ints(&[0; 4])?, Graph::new());
-        graph.push(f.block("add", 5, (&x, 1))?)?.label("one too many");
+        graph
+            .push(f.block("add", 5, (&x, 1))?)?
+            .label("one too many");
         refused(f.run(&graph), &["one too many", "devices.rs"]);
         x.write(&[1; 4])?;
         f.add(&f.stream, &x, 1)?;
@@ -69,8 +100,14 @@ fn a_stray_access_on_the_cpu_is_an_error_that_names_the_node_and_spares_the_devi
 
 #[test]
 fn the_cpu_refuses_device_launch_by_name() {
-    let options = ExecOptions { device_launch: true, ..ExecOptions::default() };
-    refused(Graph::new().instantiate_with(&Device::cpu(1), &options), &["from a kernel", "needs a GPU"]);
+    let options = ExecOptions {
+        device_launch: true,
+        ..ExecOptions::default()
+    };
+    refused(
+        Graph::new().instantiate_with(&Device::cpu(1), &options),
+        &["from a kernel", "needs a GPU"],
+    );
 }
 
 #[test]

@@ -9,7 +9,10 @@ fn an_upload_runs_nothing_and_launches_repeat() -> Result<()> {
     check(|f| {
         let (graph, x) = (Graph::new(), f.ints(&[0])?);
         f.add(&graph, &x, 1)?;
-        let options = ExecOptions { upload: Some(f.stream.clone()), ..f.options() };
+        let options = ExecOptions {
+            upload: Some(f.stream.clone()),
+            ..f.options()
+        };
         let mut exec = graph.instantiate_with(&f.device, &options)?;
         exec.upload(&f.stream)?;
         f.stream.synchronize()?;
@@ -25,15 +28,33 @@ fn options_are_off_by_default_and_read_back_without_the_upload() -> Result<()> {
     check(|f| {
         let graph = Graph::new();
         let plain = graph.instantiate(&f.device)?;
-        let flags = |options: &ExecOptions| [options.auto_free, options.device_launch, options.node_priorities, options.upload.is_some()];
+        let flags = |options: &ExecOptions| {
+            [
+                options.auto_free,
+                options.device_launch,
+                options.node_priorities,
+                options.upload.is_some(),
+            ]
+        };
         assert_eq!(flags(plain.options()), [false; 4]);
 
-        let options = ExecOptions { auto_free: true, node_priorities: true, upload: Some(f.stream.clone()), ..f.options() };
+        let options = ExecOptions {
+            auto_free: true,
+            node_priorities: true,
+            upload: Some(f.stream.clone()),
+            ..f.options()
+        };
         let flagged = graph.instantiate_with(&f.device, &options)?;
         assert_eq!(flags(flagged.options()), [true, false, true, false]);
         assert_ne!(flagged.id(), plain.id());
-        let both = ExecOptions { device_launch: true, ..options };
-        refused(graph.instantiate_with(&f.device, &both), &["auto_free", "device_launch"]);
+        let both = ExecOptions {
+            device_launch: true,
+            ..options
+        };
+        refused(
+            graph.instantiate_with(&f.device, &both),
+            &["auto_free", "device_launch"],
+        );
         Ok(())
     })
 }
@@ -43,9 +64,21 @@ fn a_disabled_node_acts_as_an_empty_one() -> Result<()> {
     check(|f| {
         let (x, y) = (f.ints(&[0])?, f.ints(&[0])?);
         let (graph, path) = f.graph();
-        let nodes = [path.fill(&x, 5)?, f.affine(&path, &x, 2, 0)?, f.add(&path, &x, 1)?, path.copy(&y, &x)?];
+        let nodes = [
+            path.fill(&x, 5)?,
+            f.affine(&path, &x, 2, 0)?,
+            f.add(&path, &x, 1)?,
+            path.copy(&y, &x)?,
+        ];
         let mut exec = f.exec(&graph)?;
-        let cases = [(None, [11, 11]), (Some(0), [3, 3]), (Some(1), [6, 6]), (Some(2), [10, 10]), (Some(3), [11, -1]), (None, [11, 11])];
+        let cases = [
+            (None, [11, 11]),
+            (Some(0), [3, 3]),
+            (Some(1), [6, 6]),
+            (Some(2), [10, 10]),
+            (Some(3), [11, -1]),
+            (None, [11, 11]),
+        ];
         for (disabled, expected) in cases {
             x.write(&[1])?;
             y.write(&[-1])?;
@@ -84,7 +117,10 @@ fn nodes_in_bodies_and_children_can_be_switched_and_edited() -> Result<()> {
         exec.set_enabled(&embedded.bodies()?[0].nodes()?[0], false)?;
         f.launch(&mut exec)?;
         assert_eq!(x.read()?, [21]);
-        refused(exec.set_enabled(&repeat, false), &["conditional node", "cannot be switched"]);
+        refused(
+            exec.set_enabled(&repeat, false),
+            &["conditional node", "cannot be switched"],
+        );
         Ok(())
     })
 }
@@ -100,12 +136,20 @@ fn a_snapshot_is_a_printable_copy_in_the_order_asked_for() -> Result<()> {
         let expected = (exec.id(), exec.options().clone());
         drop((exec, graph, path, fill, kernel));
 
-        let states: Vec<_> = snapshot.nodes.iter().map(|node| (node.node.kind, node.enabled)).collect();
+        let states: Vec<_> = snapshot
+            .nodes
+            .iter()
+            .map(|node| (node.node.kind, node.enabled))
+            .collect();
         assert_eq!(states, [(NodeKind::Kernel, true), (NodeKind::Fill, false)]);
         assert_eq!((snapshot.enabled(), snapshot.disabled()), (1, 1));
         assert_eq!((snapshot.exec, snapshot.options.clone()), expected);
         let text = snapshot.to_string();
-        assert!(text.contains("2 nodes, 1 enabled, 1 disabled") && text.contains("1: fill node n0 \"clear\""), "{text}");
+        assert!(
+            text.contains("2 nodes, 1 enabled, 1 disabled")
+                && text.contains("1: fill node n0 \"clear\""),
+            "{text}"
+        );
         Ok(())
     })
 }

@@ -3,6 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
+use std::time::Duration;
 
 use cuweft::{
     Buffer, Device, Error, Exec, ExecOptions, Graph, IntoArgs, KernelCall, Level, Module, Node,
@@ -21,12 +22,14 @@ pub(crate) struct Fixture {
 static PROCESS: RwLock<()> = RwLock::new(());
 
 fn at_each_level(test: impl Fn(&Fixture) -> Result<()>) -> Result<()> {
-    [Level::None, Level::default()].into_iter().try_for_each(|level| {
-        println!("at level {level}");
-        let fixture = Fixture::on(&Device::best()?, level)?;
-        test(&fixture)?;
-        fixture.stream.synchronize()
-    })
+    [Level::None, Level::default()]
+        .into_iter()
+        .try_for_each(|level| {
+            println!("at level {level}");
+            let fixture = Fixture::on(&Device::best()?, level)?;
+            test(&fixture)?;
+            fixture.stream.synchronize()
+        })
 }
 
 /// Runs a test unoptimized, then optimized.
@@ -44,7 +47,12 @@ pub(crate) fn check_alone(test: impl Fn(&Fixture) -> Result<()>) -> Result<()> {
 impl Fixture {
     pub(crate) fn on(device: &Device, level: Level) -> Result<Self> {
         let module = device.load_ptx(include_str!("../kernels/basic.ptx"))?;
-        Ok(Self { device: device.clone(), stream: device.stream()?, module, level })
+        Ok(Self {
+            device: device.clone(),
+            stream: device.stream()?,
+            module,
+            level,
+        })
     }
 
     pub(crate) fn options(&self) -> ExecOptions {
@@ -76,19 +84,37 @@ impl Fixture {
         Ok(exec)
     }
 
-    pub(crate) fn call(&self, kernel: &str, shape: Shape, args: impl IntoArgs) -> Result<KernelCall> {
+    pub(crate) fn call(
+        &self,
+        kernel: &str,
+        shape: Shape,
+        args: impl IntoArgs,
+    ) -> Result<KernelCall> {
         // SAFETY: each test gives a kernel an element for every thread, or a length to keep within.
         Ok(unsafe { KernelCall::new(&self.module.kernel(kernel)?, shape, args) })
     }
 
     /// A kernel on one thread.
     pub(crate) fn single(&self, kernel: &str, args: impl IntoArgs) -> Result<NodeParams> {
-        Ok(NodeParams::Kernel(self.call(kernel, Shape::new(1, 1), args)?))
+        Ok(NodeParams::Kernel(self.call(
+            kernel,
+            Shape::new(1, 1),
+            args,
+        )?))
     }
 
     /// A kernel on one block of `threads`.
-    pub(crate) fn block(&self, kernel: &str, threads: usize, args: impl IntoArgs) -> Result<NodeParams> {
-        Ok(NodeParams::Kernel(self.call(kernel, Shape::new(1, threads), args)?))
+    pub(crate) fn block(
+        &self,
+        kernel: &str,
+        threads: usize,
+        args: impl IntoArgs,
+    ) -> Result<NodeParams> {
+        Ok(NodeParams::Kernel(self.call(
+            kernel,
+            Shape::new(1, threads),
+            args,
+        )?))
     }
 
     /// Adds `amount` to every element.
@@ -99,7 +125,13 @@ impl Fixture {
 
     /// Sets every element to `x * factor + amount`.
     #[track_caller]
-    pub(crate) fn affine(&self, on: &impl Ops, x: &View<i32>, factor: i32, amount: i32) -> Result<Node> {
+    pub(crate) fn affine(
+        &self,
+        on: &impl Ops,
+        x: &View<i32>,
+        factor: i32,
+        amount: i32,
+    ) -> Result<Node> {
         on.push(self.block("affine", x.len(), (x, factor, amount))?)
     }
 
@@ -117,7 +149,10 @@ pub(crate) fn refused<T: Debug, E: Display>(result: Result<T, E>, words: &[&str]
         Ok(value) => panic!("expected an error with {words:?}, got {value:?}"),
         Err(error) => error.to_string(),
     };
-    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "expected {words:?} in: {message}"
+    );
 }
 
 #[track_caller]
@@ -171,6 +206,12 @@ impl Drop for DropGuard {
 /// thread, so a test that uses this runs alone.
 pub(crate) fn gate(on: &impl Ops) -> Result<mpsc::Sender<()>> {
     let (open, opened) = mpsc::channel();
-    on.host(move || _ = opened.recv())?;
+    // A wait that wrongly includes the gate fails the test rather than hanging it.
+    on.host(move || {
+        assert_eq!(
+            opened.recv_timeout(Duration::from_secs(15)),
+            Err(mpsc::RecvTimeoutError::Disconnected)
+        )
+    })?;
     Ok(open)
 }

@@ -7,7 +7,11 @@ use crate::fixture::{check, check_alone, gate, refused};
 #[test]
 fn a_pinned_input_is_not_overwritten_while_a_launch_reads_it() -> Result<()> {
     check(|f| {
-        let (input, staged, total) = (f.device.pinned_buffer::<i32>(1)?, f.ints(&[0])?, f.ints(&[0])?);
+        let (input, staged, total) = (
+            f.device.pinned_buffer::<i32>(1)?,
+            f.ints(&[0])?,
+            f.ints(&[0])?,
+        );
         let (graph, path) = f.graph();
         f.delay(&path)?;
         path.copy(&staged, &input)?;
@@ -39,7 +43,10 @@ fn conflicting_work_on_different_streams_runs_in_the_order_submitted() -> Result
         let (mut slow, mut reader) = (f.exec(&slow)?, f.exec(&reader)?);
 
         let (mut expected_x, mut expected_seen) = (0, 0);
-        for (step, stream) in [0, 1, 2, 0, 0, 1, 1, 2, 1, 0, 2, 2, 0, 1].into_iter().zip(streams.iter().cycle()) {
+        for (step, stream) in [0, 1, 2, 0, 0, 1, 1, 2, 1, 0, 2, 2, 0, 1]
+            .into_iter()
+            .zip(streams.iter().cycle())
+        {
             match step {
                 0 => (_, expected_x) = (slow.launch(stream)?, expected_x * 2 + 1),
                 1 => (_, expected_seen) = (reader.launch(stream)?, expected_seen + expected_x),
@@ -120,7 +127,8 @@ fn a_buffer_reached_only_through_its_address_is_ordered_too() -> Result<()> {
     check_alone(|f| {
         let (x, graph) = (f.ints(&[0])?, Graph::new());
         let table = f.device.buffer_from(&[x.address()?])?;
-        f.delay(&graph)?.push(f.single("add_through", (&table, 1))?)?;
+        f.delay(&graph)?
+            .push(f.single("add_through", (&table, 1))?)?;
         let (mut exec, other) = (f.exec(&graph)?, f.device.stream()?);
         for round in 1..=3 {
             exec.launch(&f.stream)?;
@@ -147,7 +155,9 @@ fn threads_that_share_a_buffer_lose_no_update() -> Result<()> {
         };
         std::thread::scope(|scope| {
             let threads = [(); 4].map(|()| scope.spawn(work));
-            threads.into_iter().try_for_each(|thread| thread.join().expect("no panic"))
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().expect("no panic"))
         })?;
         assert_eq!(x.read()?, [400]);
         Ok(())

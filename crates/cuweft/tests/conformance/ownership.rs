@@ -29,7 +29,9 @@ fn an_executable_keeps_its_buffers_and_module_through_embedding_and_update() -> 
         birds.extend(canaries(f)?);
         std::mem::forget(exec.launch(&f.stream)?);
         assert_eq!(y.read()?, [6, 7, 8, 9]);
-        birds.iter().try_for_each(|bird| bird.read().map(|bird| assert_eq!(bird, [77; 4])))
+        birds
+            .iter()
+            .try_for_each(|bird| bird.read().map(|bird| assert_eq!(bird, [77; 4])))
     })
 }
 
@@ -40,7 +42,10 @@ fn launches_in_flight_keep_what_an_update_or_a_drop_lets_go() -> Result<()> {
         let node = graph.push(f.block("accumulate", 4, (&total, &f.ints(&[1; 4])?))?)?;
         let mut exec = f.exec(&graph)?;
         node.set_params(f.block("add", 4, (&total, 0))?)?;
-        let (next, eager) = (f.block("accumulate", 4, (&total, &f.ints(&[10; 4])?))?, f.ints(&[100; 4])?);
+        let (next, eager) = (
+            f.block("accumulate", 4, (&total, &f.ints(&[10; 4])?))?,
+            f.ints(&[100; 4])?,
+        );
 
         let closed = gate(&f.stream)?;
         exec.launch(&f.stream)?;
@@ -64,9 +69,18 @@ fn two_executables_and_their_buffer_live_in_one_struct() -> Result<()> {
     check(|f| {
         let (x, add, double) = (f.ints(&[1])?, Graph::new(), Graph::new());
         f.add(&add, &x, 1).and(f.affine(&double, &x, 2, 0))?;
-        let mut model = Model { steps: [f.exec(&add)?, f.exec(&double)?], x };
+        let mut model = Model {
+            steps: [f.exec(&add)?, f.exec(&double)?],
+            x,
+        };
         let stream = f.stream.clone();
-        let work = move || model.steps.iter_mut().try_for_each(|step| step.launch(&stream).map(drop)).and(model.x.read());
+        let work = move || {
+            model
+                .steps
+                .iter_mut()
+                .try_for_each(|step| step.launch(&stream).map(drop))
+                .and(model.x.read())
+        };
         assert_eq!(std::thread::spawn(work).join().expect("no panic")?, [4]);
         Ok(())
     })
@@ -132,15 +146,22 @@ fn a_panic_in_a_callback_comes_back_from_the_wait_once() -> Result<()> {
         };
         graph.host(fail_on_third)?.label("fragile");
         let mut exec = f.exec(&graph)?;
-        let launches = (0..5).map(|_| exec.launch(&f.stream)).collect::<Result<Vec<_>>>()?;
+        let launches = (0..5)
+            .map(|_| exec.launch(&f.stream))
+            .collect::<Result<Vec<_>>>()?;
         drop(exec);
         let last = launches.into_iter().next_back().expect("five launches");
-        refused(last.wait(), &["fragile", "ownership.rs", "third time unlucky"]);
+        refused(
+            last.wait(),
+            &["fragile", "ownership.rs", "third time unlucky"],
+        );
         assert_eq!(calls.get(), 5);
         f.stream.synchronize()?;
 
         let x = f.device.pinned_buffer::<u8>(1)?;
-        f.device.stream()?.host_with(x.writes(), |_| panic!("on a stream that is gone"))?;
+        f.device
+            .stream()?
+            .host_with(x.writes(), |_| panic!("on a stream that is gone"))?;
         refused(x.read(), &["on a stream that is gone"]);
         Ok(())
     })
@@ -149,7 +170,11 @@ fn a_panic_in_a_callback_comes_back_from_the_wait_once() -> Result<()> {
 #[test]
 fn a_callback_cannot_block_and_may_drop_anything() -> Result<()> {
     check(|f| {
-        let (x, drops, outcomes) = (f.ints(&[0])?, Counter::default(), Arc::new(Mutex::new(Vec::new())));
+        let (x, drops, outcomes) = (
+            f.ints(&[0])?,
+            Counter::default(),
+            Arc::new(Mutex::new(Vec::new())),
+        );
         let graph = Graph::new();
         f.add(&graph, &x, 1)?;
         graph.attach(drops.guard());
@@ -165,7 +190,9 @@ fn a_callback_cannot_block_and_may_drop_anything() -> Result<()> {
                 exec.launch(&other).map(drop),
                 x.device().buffer::<u8>(1).map(drop),
             ];
-            seen.lock().expect("no panic").extend(calls.map(|call| matches!(call, Err(Error::InCallback))));
+            seen.lock()
+                .expect("no panic")
+                .extend(calls.map(|call| matches!(call, Err(Error::InCallback))));
         })?;
         f.stream.synchronize()?;
         assert_eq!(*outcomes.lock().expect("no panic"), [true; 5]);

@@ -21,9 +21,13 @@ fn each_launch_in_flight_uses_the_value_set_when_it_was_submitted() -> Result<()
         let rate = graph.param("rate", 0.0f32);
         f.delay(&path)?;
         for index in 0..50 {
-            let step = Arg::from(Descent { weight: 0, rate: 0.0, gradient: 1.0 })
-                .with_field(offset_of!(Descent, rate), &rate)?
-                .with_field(offset_of!(Descent, weight), weights.window(index, 1)?)?;
+            let step = Arg::from(Descent {
+                weight: 0,
+                rate: 0.0,
+                gradient: 1.0,
+            })
+            .with_field(offset_of!(Descent, rate), &rate)?
+            .with_field(offset_of!(Descent, weight), weights.window(index, 1)?)?;
             path.push(f.single("descend", (step,))?)?;
         }
         let mut exec = f.exec(&graph)?;
@@ -39,10 +43,15 @@ fn each_launch_in_flight_uses_the_value_set_when_it_was_submitted() -> Result<()
 #[test]
 fn a_view_offset_moves_without_instantiating_again() -> Result<()> {
     check(|f| {
-        let (table, out) = (f.ints(&[10, 11, 20, 21, 30, 31])?.named("table"), f.ints(&[0, 0])?);
+        let (table, out) = (
+            f.ints(&[10, 11, 20, 21, 30, 31])?.named("table"),
+            f.ints(&[0, 0])?,
+        );
         let graph = Graph::new();
         let row = graph.param("row", 0usize);
-        graph.copy(&out, &table.window(row.times(2), 2)?)?.label("lookup");
+        graph
+            .copy(&out, &table.window(row.times(2), 2)?)?
+            .label("lookup");
         let mut exec = f.exec(&graph)?;
         for (index, expected) in [[10, 11], [20, 21], [30, 31]].into_iter().enumerate() {
             exec.set(&row, index)?;
@@ -52,7 +61,10 @@ fn a_view_offset_moves_without_instantiating_again() -> Result<()> {
         refused(exec.set(&row, 3), &["lookup", "from element 6", "table"]);
         refused(exec.set(&row, usize::MAX), &["lookup", "do not fit"]);
         f.launch(&mut exec)?;
-        assert_eq!((out.read()?, graph.statistics().instantiations), (vec![30, 31], 1));
+        assert_eq!(
+            (out.read()?, graph.statistics().instantiations),
+            (vec![30, 31], 1)
+        );
         Ok(())
     })
 }
@@ -61,17 +73,27 @@ fn a_view_offset_moves_without_instantiating_again() -> Result<()> {
 fn one_length_drives_a_span_a_grid_and_an_argument() -> Result<()> {
     check(|f| {
         let (ones, total) = (f.ints(&[1; 100])?, f.ints(&[0])?);
-        let (x, y) = (f.device.buffer_from(&[1.0f32; 100])?, f.device.buffer::<f32>(100)?);
+        let (x, y) = (
+            f.device.buffer_from(&[1.0f32; 100])?,
+            f.device.buffer::<f32>(100)?,
+        );
         let graph = Graph::new();
         let n = graph.param_in("n", 100u32, 0..=100)?;
         graph.push(f.single("sum_span", (&total, ones.window(0, &n)?.span()))?)?;
-        graph.push(NodeParams::Kernel(f.call("saxpy", Shape::linear(&n, 32), (&y, 1.0f32, &x, &n))?))?;
+        graph.push(NodeParams::Kernel(f.call(
+            "saxpy",
+            Shape::linear(&n, 32),
+            (&y, 1.0f32, &x, &n),
+        )?))?;
         let mut exec = f.exec(&graph)?;
         for len in [100, 33, 0, 64] {
             y.write(&[0.0; 100])?;
             exec.set(&n, len)?;
             f.launch(&mut exec)?;
-            assert_eq!((total.read()?[0], y.read()?.iter().sum::<f32>()), (len as i32, len as f32));
+            assert_eq!(
+                (total.read()?[0], y.read()?.iter().sum::<f32>()),
+                (len as i32, len as f32)
+            );
         }
         refused(exec.set(&n, 101), &["\"n\"", "101", "0..=100"]);
         refused(graph.param_in("m", 5, 0..=4), &["\"m\"", "5"]);
@@ -85,8 +107,13 @@ fn every_side_of_a_shape_can_follow_a_parameter() -> Result<()> {
         let seen = f.device.buffer::<u32>(6)?;
         let graph = Graph::new();
         let side = graph.param("side", 1u32);
-        let shape = Shape::new((2, &side, side.times(2)), (&side, 1, &side)).shared_bytes(side.times(64));
-        graph.push(NodeParams::Kernel(f.call("report_shape", shape, (&seen,))?))?;
+        let shape =
+            Shape::new((2, &side, side.times(2)), (&side, 1, &side)).shared_bytes(side.times(64));
+        graph.push(NodeParams::Kernel(f.call(
+            "report_shape",
+            shape,
+            (&seen,),
+        )?))?;
         let mut exec = f.exec(&graph)?;
         exec.set(&side, 3)?;
         refused(exec.set(&side, 33), &["threads in a block", "1089"]);
@@ -101,16 +128,25 @@ fn two_buffers_swap_between_launches() -> Result<()> {
     check(|f| {
         let mut buffers = [f.ints(&[0; 4])?, f.ints(&[0; 4])?];
         let graph = Graph::new();
-        let (next, current) = (graph.view_param("next", &buffers[0]), graph.view_param("current", &buffers[1]));
+        let (next, current) = (
+            graph.view_param("next", &buffers[0]),
+            graph.view_param("current", &buffers[1]),
+        );
         graph.push(f.block("offset", 4, (&next, &current, 1))?)?;
         let mut exec = f.exec(&graph)?;
         for _ in 0..11 {
             exec.launch(&f.stream)?;
             buffers.swap(0, 1);
-            exec.edit().set(&next, &buffers[0])?.set(&current, &buffers[1])?.apply()?;
+            exec.edit()
+                .set(&next, &buffers[0])?
+                .set(&current, &buffers[1])?
+                .apply()?;
         }
         assert_eq!([buffers[0].read()?, buffers[1].read()?], [[10; 4], [11; 4]]);
-        refused(exec.set(&next, buffers[0].slice(1..)?), &["\"next\"", "3 elements", "4"]);
+        refused(
+            exec.set(&next, buffers[0].slice(1..)?),
+            &["\"next\"", "3 elements", "4"],
+        );
         Ok(())
     })
 }
@@ -132,7 +168,11 @@ fn a_copy_that_is_empty_every_other_launch_instantiates_at_most_twice() -> Resul
         }
         assert_eq!(x.read()?, [1000]);
         let most = if f.level == Level::None { 2 } else { 3 };
-        assert!(graph.statistics().instantiations <= most, "{:?}", graph.statistics());
+        assert!(
+            graph.statistics().instantiations <= most,
+            "{:?}",
+            graph.statistics()
+        );
         Ok(())
     })
 }
@@ -155,7 +195,10 @@ fn parameters_survive_reading_back_embedding_and_updates() -> Result<()> {
         exec.update(&graph)?;
         f.launch(&mut exec)?;
         assert_eq!(x.read()?, [0, 10]);
-        refused(exec.set(&Graph::new().param("stranger", 0), 1), &["stranger", "neither declares nor uses"]);
+        refused(
+            exec.set(&Graph::new().param("stranger", 0), 1),
+            &["stranger", "neither declares nor uses"],
+        );
         Ok(())
     })
 }
@@ -180,7 +223,15 @@ fn a_tested_value_and_a_wide_fill_follow_parameters() -> Result<()> {
 #[test]
 fn a_field_must_fit_its_struct_and_not_overlap_another() -> Result<()> {
     let rate = Graph::new().param("rate", 1.0f32);
-    refused(Arg::from([0u32; 2]).with_field(6, &rate), &["offset 6", "past the end"]);
-    refused(Arg::from([0u32; 2]).with_field(4, &rate)?.with_field(0, 0u64), &["overlaps"]);
+    refused(
+        Arg::from([0u32; 2]).with_field(6, &rate),
+        &["offset 6", "past the end"],
+    );
+    refused(
+        Arg::from([0u32; 2])
+            .with_field(4, &rate)?
+            .with_field(0, 0u64),
+        &["overlaps"],
+    );
     Ok(())
 }
