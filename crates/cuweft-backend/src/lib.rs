@@ -151,6 +151,9 @@ pub trait Memory: Any + Send + Sync {
     /// Where the host finds it, if it is pinned or managed.
     fn host_pointer(&self) -> Option<NonNull<u8>>;
 
+    /// Takes note of the name that the user gave it, for reports.
+    fn rename(&self, _name: &str) {}
+
     /// Frees an [output](Executable::output) after the work now on `queue`. Dropping it then does
     /// nothing. Other memory ignores this.
     ///

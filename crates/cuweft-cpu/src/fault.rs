@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::memory::{AccessError, OutOfMemory};
+use crate::memory::{AccessError, OutOfMemory, Place};
 
 /// The end of a launch that went wrong. The device stays usable.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +35,21 @@ pub enum Cause {
     /// An access was out of bounds, misaligned or after free.
     #[error(transparent)]
     Access(#[from] AccessError),
+    /// In checking mode: memory was read before anything was written to it.
+    #[error("read of uninitialized memory at {0}")]
+    Uninitialized(Place),
+    /// In checking mode: two threads touched the same byte, at least one wrote, and nothing orders them.
+    #[error("race on {place}: nothing orders this {this} and the {other} at {site}")]
+    Race {
+        /// The byte.
+        place: Place,
+        /// What the faulting thread did.
+        this: Use,
+        /// What the other thread did.
+        other: Use,
+        /// The other thread and its instruction.
+        site: Site,
+    },
     /// Threads wait for others that can never come. The text says at what.
     #[error("{0} can never complete")]
     Deadlock(&'static str),
@@ -56,6 +71,27 @@ pub enum Cause {
     /// The host has no room for the launch's own memory.
     #[error(transparent)]
     OutOfMemory(#[from] OutOfMemory),
+}
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    /// It reads.
+    Read,
+    /// It writes.
+    Write,
+    /// It reads and writes in one atomic step.
+    Update,
+}
+
+impl fmt::Display for Use {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Update => "atomic update",
+        })
+    }
 }
 
 impl fmt::Display for Fault {

@@ -15,6 +15,7 @@ macro_rules! vectorized {
     };
 }
 
+mod check;
 mod device;
 mod fault;
 mod lanes;
@@ -23,7 +24,7 @@ mod module;
 mod program;
 mod run;
 
-pub use device::device;
-pub use fault::{Cause, Fault, Site};
+pub use device::{Checking, Checks, device};
+pub use fault::{Cause, Fault, Site, Use};
 pub use module::{Kernel, LoadError, Module};
 pub use run::Launch;

@@ -114,6 +114,10 @@ impl Kernel {
 
     /// Runs the kernel to its end, and returns how many PTX instructions its threads executed.
     pub fn launch(&self, launch: &Launch<'_>) -> Result<u64, Fault> {
+        self.run(launch).map(|finished| finished.executed)
+    }
+
+    pub(crate) fn run(&self, launch: &Launch<'_>) -> Result<run::Finished, Fault> {
         run::launch(&self.0, launch)
     }
 }

@@ -53,6 +53,7 @@ mod stream;
 mod work;
 
 pub use cuweft_backend::{Error as DeviceError, GraphMemory};
+pub use cuweft_cpu::{Checking, Checks};
 pub use cuweft_ir::dot::Detail;
 pub use cuweft_ir::update::Reason;
 pub use cuweft_ir::verify::{Invalid, Problem};

@@ -6,6 +6,7 @@ use cuweft_backend::{self as backend, Error, Result, native};
 use cuweft_ir::{self as ir, ArgumentSlot, KernelFacts};
 
 use super::perform::Scope;
+use super::races::Record;
 use super::{
     SHARED_BYTES_PER_MULTIPROCESSOR, SHARED_BYTES_RESERVED_PER_BLOCK, THREADS_PER_MULTIPROCESSOR,
     fault,
@@ -87,7 +88,12 @@ impl Function {
         self.kernel.as_ref().map_err(Error::clone)
     }
 
-    pub(super) fn launch(&self, launch: &ir::Launch, scope: &impl Scope) -> Result<()> {
+    pub(super) fn launch(
+        &self,
+        launch: &ir::Launch,
+        scope: &impl Scope,
+        record: Option<&mut Record>,
+    ) -> Result<()> {
         let mut parameters = Vec::new();
         launch.pack(
             &mut parameters,
@@ -107,9 +113,18 @@ impl Function {
             cooperative: launch.attributes.cooperative,
             shared_bytes,
             set_conditional: &|handle, value| scope.set_condition(handle, value),
+            step_limit: scope.checks().step_limit,
+            checked: scope.checks().is_checking(),
             ..crate::Launch::new(grid, block, &parameters)
         };
-        self.runnable()?.launch(&run).map(drop).map_err(fault)
+        let finished = self.runnable()?.run(&run).map_err(fault)?;
+        if let Some((record, (checker, locator))) = record.zip(finished.checked) {
+            *record = Record {
+                trace: checker.into_trace(),
+                locator: Some(locator),
+            };
+        }
+        Ok(())
     }
 }
 

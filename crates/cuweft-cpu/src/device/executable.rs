@@ -10,9 +10,12 @@ use cuweft_ir::{
 };
 use rustc_hash::FxHashMap;
 
-use super::graph_memory::{GraphAllocation, Output};
+use super::graph_memory::{GraphAllocation, Output, name_of};
 use super::perform::{Scope, check_supported, perform};
 use super::queue::{Event, Moment, Pending, Queue};
+use super::races::{History, Record, Records};
+use super::{Checks, fault};
+use crate::memory::{self, Allocation};
 
 /// A launch keeps the plan that it was submitted with, so an update copies one that is in flight.
 #[derive(Clone)]
@@ -23,6 +26,7 @@ struct Plan {
 
 pub(super) struct Executable {
     plan: Arc<Plan>,
+    checks: Checks,
     /// In the order in which they run.
     event_nodes: Vec<NodeId>,
     /// Each condition's handle and first value.
@@ -32,7 +36,7 @@ pub(super) struct Executable {
 }
 
 impl Executable {
-    pub(super) fn new(graph: &Verified, addresses: &Addresses) -> Result<Self> {
+    pub(super) fn new(graph: &Verified, addresses: &Addresses, checks: Checks) -> Result<Self> {
         for (id, node) in graph.nodes().filter(|(_, node)| !node.op.is_no_op()) {
             check_supported(&node.op).map_err(|error| Error::AtNode(id, Box::new(error)))?;
         }
@@ -56,6 +60,7 @@ impl Executable {
                 graph: graph.clone(),
                 addresses: addresses.clone(),
             }),
+            checks,
             event_nodes,
             outputs,
         })
@@ -78,7 +83,9 @@ impl backend::Executable for Executable {
                 .iter()
                 .map(|&(handle, value)| (handle, value.into()))
                 .collect(),
+            checks: self.checks,
             memory: FxHashMap::default(),
+            in_arenas: FxHashMap::default(),
             recordings: FxHashMap::default(),
             awaited: FxHashMap::default(),
         };
@@ -99,7 +106,7 @@ impl backend::Executable for Executable {
         let plan = Arc::clone(&self.plan);
         // SAFETY: the caller has ordered the launch and keeps its resources.
         native::concrete::<Queue>(queue)
-            .submit(move || unsafe { run.body(&plan.graph, BodyId::ROOT) });
+            .submit(move || unsafe { run.body(&plan.graph, BodyId::ROOT, None) });
         Ok(())
     }
 
@@ -134,21 +141,29 @@ impl backend::Executable for Executable {
 /// The state of one launch.
 struct Run {
     plan: Arc<Plan>,
+    checks: Checks,
     conditions: FxHashMap<u64, AtomicU32>,
     /// The graph buffers that have a memory node and are now allocated, by id.
     memory: FxHashMap<u64, Arc<GraphAllocation>>,
+    /// Those that lie in an arena instead, each under addresses of its own.
+    in_arenas: FxHashMap<u64, Allocation>,
     recordings: FxHashMap<NodeId, Pending>,
     awaited: FxHashMap<NodeId, Moment>,
 }
 
 impl Scope for Run {
+    fn checks(&self) -> Checks {
+        self.checks
+    }
+
     fn address_of(&self, view: &View) -> u64 {
         let allocated = || self.memory[&view.buffer.id()].allocation.address();
-        self.plan
-            .addresses
-            .of(&view.buffer)
-            .unwrap_or_else(allocated)
-            + view.offset
+        let in_arena = self
+            .in_arenas
+            .get(&view.buffer.id())
+            .map(Allocation::address);
+        let planned = || self.plan.addresses.of(&view.buffer);
+        in_arena.or_else(planned).unwrap_or_else(allocated) + view.offset
     }
 
     fn set_condition(&self, handle: u64, value: u32) -> bool {
@@ -160,38 +175,109 @@ impl Scope for Run {
 }
 
 impl Run {
+    /// Runs a body, and adds what it touched to `outer`.
+    ///
     /// # Safety
     /// As for [`perform`], for every host op in the body.
-    unsafe fn body(&mut self, graph: &Verified, body: BodyId) -> Result<()> {
-        for &id in graph.order().nodes_in(body) {
-            let node = &graph[id];
-            let blame = |error| Error::Fault(format!("{}: {error}", graph.name_of(id)));
-            match &node.op {
-                op if !node.enabled || op.is_no_op() => {}
+    unsafe fn body(
+        &mut self,
+        graph: &Verified,
+        body: BodyId,
+        mut outer: Option<&mut Records>,
+    ) -> Result<()> {
+        let nodes = graph.order().nodes_in(body);
+        if !self.checks.is_checking() {
+            // SAFETY: the caller's promise.
+            return nodes
+                .iter()
+                .try_for_each(|&id| unsafe { self.node(graph, id, None) });
+        }
+        let mut history = History::new(graph, body);
+        for &id in nodes {
+            let mut records = Records::default();
+            let are_wanted = outer.is_some() || history.can_race(id);
+            // SAFETY: the caller's promise.
+            unsafe { self.node(graph, id, are_wanted.then_some(&mut records)) }?;
+            history.add(id, records, outer.as_deref_mut())?;
+        }
+        history.flush(outer);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`body`](Self::body).
+    unsafe fn node(
+        &mut self,
+        graph: &Verified,
+        id: NodeId,
+        records: Option<&mut Records>,
+    ) -> Result<()> {
+        let node = &graph[id];
+        let blame = |error| Error::Fault(format!("{}: {error}", graph.name_of(id)));
+        match &node.op {
+            op if !node.enabled || op.is_no_op() => {}
+            Op::Conditional(conditional) => {
                 // SAFETY: the caller's promise.
-                Op::Conditional(conditional) => unsafe { self.conditional(graph, conditional) }?,
-                Op::RecordEvent(_) => drop(self.recordings.remove(&id)),
-                Op::WaitEvent(_) => drop(self.awaited.get(&id).map(|moment| moment.wait())),
-                Op::Alloc(buffer) => self.allocate(buffer).map_err(blame)?,
-                Op::Free(buffer) => drop(self.memory.remove(&buffer.id())),
+                unsafe { self.conditional(graph, conditional, records) }?;
+            }
+            Op::RecordEvent(_) => drop(self.recordings.remove(&id)),
+            Op::WaitEvent(_) => drop(self.awaited.get(&id).map(|moment| moment.wait())),
+            Op::Alloc(buffer) => self.allocate(buffer).map_err(blame)?,
+            Op::Free(buffer) => self.free(buffer).map_err(blame)?,
+            op => {
+                let mut record = records.is_some().then(Record::default);
                 // SAFETY: the caller's promise.
-                op => unsafe { perform(op, self) }.map_err(blame)?,
+                unsafe { perform(op, self, record.as_mut()) }.map_err(blame)?;
+                records
+                    .into_iter()
+                    .zip(record)
+                    .for_each(|(records, record)| records.add(id, record));
             }
         }
         Ok(())
     }
 
     fn allocate(&mut self, buffer: &Buffer) -> Result<()> {
-        if self.plan.addresses.of(buffer).is_none() && !self.memory.contains_key(&buffer.id()) {
-            self.memory
-                .insert(buffer.id(), GraphAllocation::new(buffer)?);
+        match self.plan.addresses.of(buffer) {
+            Some(address) if buffer.bytes > 0 && buffer.placed().is_none() => {
+                let part = Allocation::within(address, buffer.bytes, &name_of(buffer));
+                self.in_arenas.insert(buffer.id(), part.map_err(fault)?);
+            }
+            None if !self.memory.contains_key(&buffer.id()) => {
+                self.memory
+                    .insert(buffer.id(), GraphAllocation::new(buffer)?);
+            }
+            _ => {}
         }
+        self.undefine(buffer)
+    }
+
+    fn free(&mut self, buffer: &Buffer) -> Result<()> {
+        // A pinned graph buffer keeps its address, so only its contents end here.
+        if buffer.is_graph_buffer() && buffer.placed().is_some() {
+            self.undefine(buffer)?;
+        }
+        self.memory.remove(&buffer.id());
+        self.in_arenas.remove(&buffer.id());
         Ok(())
+    }
+
+    fn undefine(&self, buffer: &Buffer) -> Result<()> {
+        if !self.checks.is_checking() {
+            return Ok(());
+        }
+        let address = self.address_of(&buffer.whole());
+        memory::undefine(address, buffer.bytes as usize).map_err(fault)
     }
 
     /// # Safety
     /// As for [`body`](Self::body).
-    unsafe fn conditional(&mut self, graph: &Verified, conditional: &Conditional) -> Result<()> {
+    unsafe fn conditional(
+        &mut self,
+        graph: &Verified,
+        conditional: &Conditional,
+        mut records: Option<&mut Records>,
+    ) -> Result<()> {
         let Conditional {
             kind,
             test: Test::Condition(condition),
@@ -211,7 +297,7 @@ impl Run {
                 return Ok(());
             };
             // SAFETY: the caller's promise.
-            unsafe { self.body(graph, body) }?;
+            unsafe { self.body(graph, body, records.as_deref_mut()) }?;
             if *kind != ConditionalKind::While {
                 return Ok(());
             }

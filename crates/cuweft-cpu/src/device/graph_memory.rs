@@ -36,6 +36,15 @@ impl Counters {
     }
 }
 
+/// What reports call a graph buffer.
+pub(super) fn name_of(buffer: &Buffer) -> String {
+    buffer
+        .name
+        .get()
+        .cloned()
+        .unwrap_or_else(|| buffer.to_string())
+}
+
 /// The memory of a graph buffer in one launch.
 pub(super) struct GraphAllocation {
     pub(super) allocation: Allocation,
@@ -44,7 +53,7 @@ pub(super) struct GraphAllocation {
 
 impl GraphAllocation {
     pub(super) fn new(buffer: &Buffer) -> Result<Arc<Self>> {
-        let allocation = super::allocate(buffer.bytes, &buffer.to_string())?;
+        let allocation = super::allocate(buffer.bytes, &name_of(buffer))?;
         let counters = Counters::of(buffer.device.ordinal);
         {
             let (used, peak) = &mut *counters.0.lock();

@@ -3,11 +3,13 @@
 //! It reports the limits of an H100, so that the optimizer plans for it as it does for that GPU and
 //! tests without one cover the same rewrites.
 
+mod checks;
 mod code;
 mod executable;
 mod graph_memory;
 mod perform;
 mod queue;
+mod races;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use cuweft_ir::verify::Verified;
 use cuweft_ir::{Addresses, DeviceId, DeviceInfo, DeviceKind, MemoryKind, View};
 
 use crate::memory::{self, Allocation};
+pub use checks::{Checking, Checks};
 use graph_memory::Counters;
 
 const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
@@ -86,6 +89,10 @@ impl backend::Memory for Memory {
     fn host_pointer(&self) -> Option<NonNull<u8>> {
         host_pointer(&self.allocation, self.kind)
     }
+
+    fn rename(&self, name: &str) {
+        self.allocation.rename(name);
+    }
 }
 
 impl backend::Device for Device {
@@ -122,7 +129,7 @@ impl backend::Device for Device {
     }
 
     fn queue(&self) -> Result<Box<dyn backend::Queue>> {
-        Ok(Box::new(queue::Queue::start()?))
+        Ok(Box::new(queue::Queue::start(self.info.id.ordinal)?))
     }
 
     fn event(&self, timing: Timing) -> Result<Box<dyn backend::Event>> {
@@ -138,7 +145,10 @@ impl backend::Device for Device {
         if flags.device_launch {
             return Err(gpu_only("launching a graph from a kernel"));
         }
-        Ok(Box::new(executable::Executable::new(plan, addresses)?))
+        let checks = Checks::of(self.info.id.ordinal);
+        Ok(Box::new(executable::Executable::new(
+            plan, addresses, checks,
+        )?))
     }
 
     fn graph_memory(&self) -> Result<GraphMemory> {

@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use cuweft_backend::Result;
 use cuweft_backend::host::{self, HostBytes};
-use cuweft_ir::{Comparison, Copy, Fill, Host, MemoryOp, Op, View};
+use cuweft_ir::{Access, Comparison, Copy, Fill, Host, MemoryOp, Op, View};
 
 use super::code::Function;
-use super::{fault, gpu_only, placed_address};
-use crate::memory;
+use super::races::Record;
+use super::{Checks, fault, gpu_only, placed_address};
+use crate::check::Trace;
+use crate::{Use, memory};
 
 /// What an op's references mean in the run that it is part of.
 pub(super) trait Scope: Sync {
+    fn checks(&self) -> Checks;
+
     fn address_of(&self, view: &View) -> u64;
 
     /// Sets the condition with this handle, and returns whether there is one.
@@ -19,9 +23,13 @@ pub(super) trait Scope: Sync {
 }
 
 /// The scope of an op that is not in a graph.
-pub(super) struct Eager;
+pub(super) struct Eager(pub(super) Checks);
 
 impl Scope for Eager {
+    fn checks(&self) -> Checks {
+        self.0
+    }
+
     fn address_of(&self, view: &View) -> u64 {
         placed_address(view)
     }
@@ -41,13 +49,21 @@ pub(super) fn check_supported(op: &Op) -> Result<()> {
     }
 }
 
-/// Runs an op that touches memory. The others are for queues and executables to order.
+/// Runs an op that touches memory, and notes what it touched in `record`. The other ops are for
+/// queues and executables to order.
 ///
 /// # Safety
 /// A host op's views stay valid, and nothing else uses them in conflict with it.
-pub(super) unsafe fn perform(op: &Op, scope: &impl Scope) -> Result<()> {
+pub(super) unsafe fn perform(
+    op: &Op,
+    scope: &impl Scope,
+    mut record: Option<&mut Record>,
+) -> Result<()> {
+    if let Some(record) = &mut record {
+        trace(op, scope, &mut record.trace);
+    }
     match op {
-        Op::Kernel(launch) => Function::of(&launch.kernel).launch(launch, scope),
+        Op::Kernel(launch) => Function::of(&launch.kernel).launch(launch, scope, record),
         Op::Copy(copy) => self::copy(copy, scope),
         Op::Fill(fill) => self::fill(fill, scope),
         // SAFETY: the caller's promise.
@@ -57,27 +73,62 @@ pub(super) unsafe fn perform(op: &Op, scope: &impl Scope) -> Result<()> {
     }
 }
 
-fn copy(copy: &Copy, scope: &impl Scope) -> Result<()> {
+/// Notes the bytes of an op whose parameters tell them.
+fn trace(op: &Op, scope: &impl Scope, trace: &mut Trace) {
+    match op {
+        Op::Copy(copy) => {
+            let (rows, len) = copy_rows(copy, scope);
+            trace.add_rows(Use::Write, rows.clone().map(|(to, _)| to), len);
+            trace.add_rows(Use::Read, rows.map(|(_, from)| from), len);
+        }
+        Op::Fill(fill) => {
+            let len = fill.geometry().width * fill.element.len() as u64;
+            trace.add_rows(Use::Write, fill_rows(fill, scope), len);
+        }
+        Op::Host(host) => {
+            for (view, access) in &host.views {
+                let kind = if *access == Access::Read {
+                    Use::Read
+                } else {
+                    Use::Write
+                };
+                trace.add_rows(kind, std::iter::once(scope.address_of(view)), view.bytes);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// The destination and source of each row, and the rows' length.
+fn copy_rows(copy: &Copy, scope: &impl Scope) -> (impl Iterator<Item = (u64, u64)> + Clone, u64) {
     let (to, from) = (scope.address_of(&copy.to), scope.address_of(&copy.from));
-    let Some(strided) = &copy.strided else {
-        return memory::copy(to, from, copy.bytes() as usize).map_err(fault);
-    };
-    let [bytes, rows, slices] = strided.extent;
-    let mut rows = (0..slices).flat_map(|slice| (0..rows).map(move |row| (row, slice)));
-    rows.try_for_each(|(row, slice)| {
-        let (to, from) = (
+    let strided = copy.strided.as_ref();
+    let [bytes, rows, slices] = strided.map_or([copy.bytes(), 1, 1], |strided| strided.extent);
+    let rows = (0..slices).flat_map(move |slice| (0..rows).map(move |row| (row, slice)));
+    let addresses = move |(row, slice)| match strided {
+        Some(strided) => (
             to + strided.to.row_offset(row, slice),
             from + strided.from.row_offset(row, slice),
-        );
-        memory::copy(to, from, bytes as usize).map_err(fault)
-    })
+        ),
+        None => (to, from),
+    };
+    (rows.map(addresses), bytes)
+}
+
+fn copy(copy: &Copy, scope: &impl Scope) -> Result<()> {
+    let (mut rows, bytes) = copy_rows(copy, scope);
+    rows.try_for_each(|(to, from)| memory::copy(to, from, bytes as usize).map_err(fault))
+}
+
+fn fill_rows(fill: &Fill, scope: &impl Scope) -> impl Iterator<Item = u64> {
+    let (start, rows) = (scope.address_of(&fill.to), fill.geometry());
+    (0..rows.height).map(move |row| start + row * rows.pitch)
 }
 
 fn fill(fill: &Fill, scope: &impl Scope) -> Result<()> {
-    let (start, rows) = (scope.address_of(&fill.to), fill.geometry());
-    (0..rows.height).try_for_each(|row| {
-        memory::fill(start + row * rows.pitch, &fill.element, rows.width as usize).map_err(fault)
-    })
+    let width = fill.geometry().width as usize;
+    fill_rows(fill, scope)
+        .try_for_each(|row| memory::fill(row, &fill.element, width).map_err(fault))
 }
 
 /// # Safety

@@ -8,18 +8,20 @@ use cuweft_backend::{self as backend, Error, Result, Timing, native};
 use cuweft_ir::{self as ir, Op};
 use parking_lot::Mutex;
 
+use super::Checks;
 use super::perform::{Eager, check_supported, perform};
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Its thread ends when it is dropped.
 pub(super) struct Queue {
+    ordinal: u16,
     jobs: mpsc::Sender<Job>,
     fault: Arc<Mutex<Option<Error>>>,
 }
 
 impl Queue {
-    pub(super) fn start() -> Result<Self> {
+    pub(super) fn start(ordinal: u16) -> Result<Self> {
         let (jobs, inbox) = mpsc::channel::<Job>();
         let fault = Arc::<Mutex<Option<Error>>>::default();
         let first_fault = Arc::clone(&fault);
@@ -40,7 +42,11 @@ impl Queue {
             .name("cuweft-stream".into())
             .spawn(work);
         spawned.map_err(|error| Error::OutOfMemory(format!("no thread for a stream: {error}")))?;
-        Ok(Self { jobs, fault })
+        Ok(Self {
+            ordinal,
+            jobs,
+            fault,
+        })
     }
 
     pub(super) fn submit(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
@@ -62,9 +68,9 @@ impl backend::Queue for Queue {
             Op::RecordEvent(event) => self.record(Event::of(event)),
             Op::WaitEvent(event) => self.wait(Event::of(event)),
             _ => {
-                let op = op.clone();
+                let (op, scope) = (op.clone(), Eager(Checks::of(self.ordinal)));
                 // SAFETY: the caller has ordered the op and keeps its resources.
-                self.submit(move || unsafe { perform(&op, &Eager) });
+                self.submit(move || unsafe { perform(&op, &scope, None) });
                 Ok(())
             }
         }

@@ -89,8 +89,9 @@ impl Bytes {
         self.len
     }
 
-    pub(super) fn start(&self) -> NonNull<u8> {
+    pub(super) fn pointer_to(&self, offset: usize) -> NonNull<u8> {
         self.start
+            .map_addr(|address| address.saturating_add(offset))
     }
 
     /// The whole words that the memory holds.

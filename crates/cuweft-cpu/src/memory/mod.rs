@@ -2,13 +2,15 @@
 
 mod bytes;
 mod space;
+mod storage;
 
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub(crate) use bytes::{Bytes, Word};
-pub(crate) use space::{Extent, Region, find};
+pub(crate) use space::{Extent, Label, Region, find};
+use storage::Storage;
 
 /// Copies and fills move this many bytes at a time.
 const CHUNK: usize = 2048;
@@ -95,7 +97,28 @@ impl Allocation {
             bytes,
             name: name.into(),
         })?;
-        Ok(Self(space::insert(name, memory)))
+        Ok(Self(space::insert(
+            name,
+            Arc::new(Storage::new(memory)),
+            0,
+            bytes as u64,
+        )))
+    }
+
+    /// Gives part of another allocation addresses of its own, so that it is checked on its own.
+    pub(crate) fn within(address: u64, len: u64, name: &str) -> Result<Self, AccessError> {
+        let whole = find(address, len)?;
+        Ok(Self(space::insert(
+            name,
+            Arc::clone(&whole.storage),
+            whole.position(address),
+            len,
+        )))
+    }
+
+    /// Changes what faults call it, the first time.
+    pub(crate) fn rename(&self, name: &str) {
+        self.0.extent.name.given.get_or_init(|| name.into());
     }
 
     /// The device address of the first byte. It is not a host pointer.
@@ -105,13 +128,13 @@ impl Allocation {
 
     /// The length in bytes.
     pub fn size(&self) -> usize {
-        self.0.bytes.len()
+        self.0.extent.len as usize
     }
 
     /// The host's view of the first byte: aligned to 256 bytes, and valid for reading and writing
     /// [`size`](Self::size) bytes while `self` lives and no device work conflicts.
     pub fn host_pointer(&self) -> NonNull<u8> {
-        self.0.bytes.start()
+        self.0.storage.bytes.pointer_to(self.0.offset)
     }
 }
 
@@ -125,24 +148,33 @@ impl Drop for Allocation {
 pub(crate) fn host_pointer(address: u64, len: usize) -> Result<*mut u8, AccessError> {
     let found = locate(address, len)?;
     Ok(found.map_or(std::ptr::null_mut(), |(region, offset)| {
-        region.bytes.start().as_ptr().wrapping_add(offset)
+        region.storage.define(offset..offset + len);
+        region.storage.bytes.pointer_to(offset).as_ptr()
     }))
 }
 
-/// The allocation that holds a range, and the range's offset in it. An empty range needs none.
+/// The allocation that holds a range, and the range's position in its storage. An empty range needs none.
 fn locate(address: u64, len: usize) -> Result<Option<(Arc<Region>, usize)>, AccessError> {
     if len == 0 {
         return Ok(None);
     }
     let region = find(address, len as u64)?;
-    let offset = (address - region.extent.address) as usize;
+    let offset = region.position(address);
     Ok(Some((region, offset)))
+}
+
+/// Tells the checker that a range holds no value until it is written.
+pub(crate) fn undefine(address: u64, len: usize) -> Result<(), AccessError> {
+    if let Some((region, offset)) = locate(address, len)? {
+        region.storage.undefine(offset..offset + len);
+    }
+    Ok(())
 }
 
 /// Copies device memory at `address` into `out`.
 pub fn read(address: u64, out: &mut [u8]) -> Result<(), AccessError> {
     if let Some((region, offset)) = locate(address, out.len())? {
-        region.bytes.read(offset, out);
+        region.storage.bytes.read(offset, out);
     }
     Ok(())
 }
@@ -150,7 +182,8 @@ pub fn read(address: u64, out: &mut [u8]) -> Result<(), AccessError> {
 /// Copies `data` into device memory at `address`.
 pub fn write(address: u64, data: &[u8]) -> Result<(), AccessError> {
     if let Some((region, offset)) = locate(address, data.len())? {
-        region.bytes.write(offset, data);
+        region.storage.bytes.write(offset, data);
+        region.storage.define(offset..offset + data.len());
     }
     Ok(())
 }
@@ -164,12 +197,18 @@ pub fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError
     };
     let mut buffer = [0; CHUNK];
     let chunks = len.div_ceil(CHUNK);
-    let backwards = destination.wrapping_sub(source) < len as u64;
+    let backwards = to_offset > from_offset;
     for i in 0..chunks {
         let start = CHUNK * if backwards { chunks - 1 - i } else { i };
         let chunk = &mut buffer[..CHUNK.min(len - start)];
-        from.bytes.read(from_offset + start, chunk);
-        to.bytes.write(to_offset + start, chunk);
+        let source = from_offset + start;
+        from.storage.bytes.read(source, chunk);
+        to.storage.bytes.write(to_offset + start, chunk);
+        to.storage.inherit(
+            to_offset + start,
+            &from.storage,
+            source..source + chunk.len(),
+        );
     }
     Ok(())
 }
@@ -178,9 +217,11 @@ pub fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError
 pub fn fill(address: u64, pattern: &[u8], count: usize) -> Result<(), AccessError> {
     let len = pattern.len().saturating_mul(count);
     if let Some((region, offset)) = locate(address, len)? {
+        region.storage.define(offset..offset + len);
         let chunk = pattern.repeat(CHUNK.div_ceil(pattern.len()).min(count));
         for start in (0..len).step_by(chunk.len()) {
             region
+                .storage
                 .bytes
                 .write(offset + start, &chunk[..chunk.len().min(len - start)]);
         }

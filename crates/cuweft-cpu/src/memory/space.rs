@@ -5,11 +5,12 @@
 //! can be traced to its own.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
-use super::bytes::Bytes;
+use super::storage::Storage;
 use super::{AccessError, Place, Violation};
 
 const FIRST: u64 = 1 << 44;
@@ -27,13 +28,44 @@ static SPACE: RwLock<AddressSpace> = RwLock::new(AddressSpace {
 #[derive(Debug)]
 pub(crate) struct Region {
     pub(crate) extent: Extent,
-    pub(crate) bytes: Bytes,
+    pub(crate) storage: Arc<Storage>,
+    /// Where it starts in the storage, which the graph buffers of an arena share.
+    pub(crate) offset: usize,
+}
+
+impl Region {
+    /// Where an address within it lies in the storage.
+    pub(crate) fn position(&self, address: u64) -> usize {
+        self.offset + (address - self.extent.address) as usize
+    }
+}
+
+/// What reports call some memory. Its user may name it after it is made.
+#[derive(Debug)]
+pub(crate) struct Label {
+    first: Box<str>,
+    pub(super) given: OnceLock<Box<str>>,
+}
+
+impl Label {
+    pub(crate) fn new(name: &str) -> Arc<Self> {
+        Arc::new(Self {
+            first: name.into(),
+            given: OnceLock::new(),
+        })
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.given.get().unwrap_or(&self.first))
+    }
 }
 
 /// A named range of addresses.
 #[derive(Clone, Debug)]
 pub(crate) struct Extent {
-    pub(crate) name: Arc<str>,
+    pub(crate) name: Arc<Label>,
     pub(crate) address: u64,
     pub(crate) len: u64,
 }
@@ -112,17 +144,17 @@ impl AddressSpace {
     }
 }
 
-pub(super) fn insert(name: &str, bytes: Bytes) -> Arc<Region> {
-    let len = bytes.len() as u64;
+pub(super) fn insert(name: &str, storage: Arc<Storage>, offset: usize, len: u64) -> Arc<Region> {
     let mut space = SPACE.write();
     let address = space.reserve(len);
     let region = Arc::new(Region {
         extent: Extent {
-            name: name.into(),
+            name: Label::new(name),
             address,
             len,
         },
-        bytes,
+        storage,
+        offset,
     });
     space.live.insert(address, Arc::clone(&region));
     region

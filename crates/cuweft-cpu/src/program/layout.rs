@@ -3,11 +3,13 @@
 //! Shared, local and parameter addresses are 32 bits wide, and become generic by adding a window's
 //! start. Constants live in global memory, above all the windows.
 
+use std::sync::{Arc, LazyLock};
+
 use cuweft_ptx::code::AddressOp;
 use cuweft_ptx::syntax::Linkage;
 use cuweft_ptx::{Space, Variable};
 
-use crate::memory::Extent;
+use crate::memory::{Extent, Label};
 
 const SHARED_WINDOW: u64 = 1 << 40;
 const LOCAL_WINDOW: u64 = 2 << 40;
@@ -127,7 +129,7 @@ impl SharedLayout {
         }
         self.static_bytes = offset + len as usize;
         let extent = Extent {
-            name: variable.name.as_str().into(),
+            name: Label::new(&variable.name),
             address,
             len,
         };
@@ -140,8 +142,7 @@ impl SharedLayout {
     }
 
     pub(crate) fn dynamic(&self, bytes: u32) -> SharedVariable {
-        static NAME: std::sync::LazyLock<std::sync::Arc<str>> =
-            std::sync::LazyLock::new(|| "dynamic shared memory".into());
+        static NAME: LazyLock<Arc<Label>> = LazyLock::new(|| Label::new("dynamic shared memory"));
         let extent = Extent {
             name: NAME.clone(),
             address: DYNAMIC_SHARED,

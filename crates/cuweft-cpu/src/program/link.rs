@@ -12,6 +12,7 @@ use super::{
     Builtin, Callee, Instruction, MAX_PARAMETER_BYTES, MAX_SHARED_BYTES, MAX_STACK_BYTES, Program,
     SharedLayout, Slot, Uniform, lower,
 };
+use crate::check::MAX_INSTRUCTIONS;
 use crate::module::Image;
 
 /// Stack beyond one frame for each function, for recursion.
@@ -66,6 +67,12 @@ impl Program {
                 address,
                 ..lower::function(&mut linker, next)?
             });
+        }
+        if linker.instructions.len() > MAX_INSTRUCTIONS {
+            return Err(refuse(
+                kernel,
+                format!("it has more than {MAX_INSTRUCTIONS} instructions"),
+            ));
         }
         let frames: usize = functions.iter().map(|function| function.frame_bytes).sum();
         let spare = if functions.len() > 1 {

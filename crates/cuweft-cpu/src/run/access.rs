@@ -2,19 +2,23 @@
 
 use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-use cuweft_ptx::Type;
 use cuweft_ptx::code::Order;
 use cuweft_ptx::semantics::AtomicOp;
 use smallvec::SmallVec;
 
+use super::geometry::BlockId;
+use super::grid::Grid;
 use super::step::Running;
-use super::window::Reach;
+use super::window::{Reach, Window};
 use super::{Stepped, stumble};
+use crate::check::{Checker, Finding, Visit};
 use crate::lanes::{LANES, Mask, Row, Rows, bits, for_lanes};
-use crate::memory::{Bytes, Word};
+use crate::memory::Word;
 use crate::program::{Access, Slot, window};
+use crate::{Cause, Use};
 
 /// What to do with the words that an access reaches.
+#[derive(Clone, Copy)]
 enum Transfer {
     Load,
     Store,
@@ -32,6 +36,14 @@ struct Request<'a> {
     bytes: u64,
 }
 
+/// The checker, and what it needs to know of the running instruction.
+pub(super) struct Watch<'a> {
+    checker: &'a mut Checker,
+    grid: &'a Grid<'a>,
+    block: BlockId,
+    pc: usize,
+}
+
 impl Access {
     /// The generic address for a value of the base register.
     #[inline(always)]
@@ -47,21 +59,26 @@ impl Access {
 }
 
 impl Running<'_> {
-    /// The memory that the running call can reach, and the register file.
+    /// The memory that the running call can reach, the register file, and the checker if it is on.
     #[inline(always)]
-    pub(super) fn reach(&mut self) -> (Reach<'_>, &mut [Row]) {
-        let frame = self.at.frame;
+    pub(super) fn reach(&mut self) -> (Reach<'_>, &mut [Row], Option<Watch<'_>>) {
+        let (grid, block, pc, frame) = (self.grid, self.block.id, self.at.pc, self.at.frame);
         let reach = Reach {
-            grid: self.grid,
+            grid,
             regions: &mut self.worker.regions,
             parameters: &self.worker.parameters,
             shared: self.shared,
-            rank: self.block.id.rank,
+            rank: block.rank,
             local: &self.block.local,
-            stack_bytes: frame.stack_offset
-                + self.grid.program.functions[frame.function].frame_bytes,
+            stack_bytes: frame.stack_offset + grid.program.functions[frame.function].frame_bytes,
         };
-        (reach, &mut self.block.file)
+        let watch = self.worker.checker.as_mut().map(|checker| Watch {
+            checker,
+            grid,
+            block,
+            pc,
+        });
+        (reach, &mut self.block.file, watch)
     }
 
     pub(super) fn load(&mut self, access: &Access, dst: &[Slot], threads: &Mask) -> Stepped {
@@ -74,9 +91,7 @@ impl Running<'_> {
     }
 
     pub(super) fn store(&mut self, access: &Access, values: &[Slot], threads: &Mask) -> Stepped {
-        if access.order != Order::Weak {
-            atomic::fence(Ordering::Release);
-        }
+        self.release(access);
         self.transfer(access, Transfer::Store, values, threads)
     }
 
@@ -89,11 +104,19 @@ impl Running<'_> {
         threads: &Mask,
     ) -> Stepped {
         self.has_polled = true;
+        self.release(access);
         self.transfer(access, Transfer::Atomic(op), &[dst, a, b], threads)
+    }
+
+    fn release(&mut self, access: &Access) {
+        if matches!(access.order, Order::Release | Order::AcqRel) {
+            self.fence();
+        }
     }
 
     pub(super) fn fence(&mut self) {
         atomic::fence(Ordering::SeqCst);
+        self.synchronize(|clocks, block| clocks.fence(block));
     }
 
     #[inline(always)]
@@ -116,8 +139,8 @@ impl Running<'_> {
             registers: slots.iter().map(|&slot| self.rows(slot)).collect(),
             bytes: count * u64::from(access.ty.bytes()),
         };
-        let (mut reach, file) = self.reach();
-        serve(&request, &mut reach, file, threads)
+        let (mut reach, file, mut watch) = self.reach();
+        serve(&request, &mut reach, file, threads, &mut watch)
     }
 
     /// Copies at once, which is one of the times at which a GPU may.
@@ -133,30 +156,51 @@ impl Running<'_> {
             let [target, source] =
                 [to, from].map(|access| access.generic()(self.value(access.base, thread)));
             let len = (self.value(read, thread) as u32).min(bytes) as usize;
-            let mut data = [0; 16];
-            let (mut reach, _) = self.reach();
-            // The source may end, and so go unchecked, after the bytes that are read.
-            let chunk = if len == bytes as usize { len } else { 1 };
-            for (i, data) in data[..len].chunks_mut(chunk).enumerate() {
-                let address = source.wrapping_add(i as u64);
-                let window = reach
-                    .find(address, chunk as u64)
-                    .map_err(|error| stumble(thread, error))?;
-                window.bytes.read(window.position(address, thread), data);
+            let data = &mut [0; 16][..bytes as usize];
+            // The source may end after the bytes that are read.
+            let piece = if len == data.len() { len } else { 1 };
+            for (i, data) in data[..len].chunks_mut(piece).enumerate() {
+                self.move_bytes(Use::Read, source.wrapping_add(i as u64), data, thread)?;
             }
-            let window = reach
-                .find(target, bytes.into())
-                .map_err(|error| stumble(thread, error))?;
-            window
-                .bytes
-                .write(window.position(target, thread), &data[..bytes as usize]);
+            self.move_bytes(Use::Write, target, data, thread)?;
         }
         Ok(())
+    }
+
+    /// One thread's plain access to a power of two of bytes.
+    pub(super) fn move_bytes(
+        &mut self,
+        kind: Use,
+        address: u64,
+        data: &mut [u8],
+        thread: usize,
+    ) -> Stepped {
+        let (mut reach, _, watch) = self.reach();
+        let window = reach
+            .find(address, data.len() as u64)
+            .map_err(|error| stumble(thread, error))?;
+        let position = window.position(address, thread);
+        match kind {
+            Use::Read => window.bytes.read(position, data),
+            Use::Write | Use::Update => window.bytes.write(position, data),
+        }
+        let Some(mut watch) = watch else {
+            return Ok(());
+        };
+        let (lanes, positions) = (1 << (thread % LANES), &Row::splat(position as u64));
+        let visit = watch.visit(kind, data.len(), positions, thread / LANES, lanes);
+        watch.check(&window, &visit, &Row::splat(address))
     }
 }
 
 vectorized! {
-    fn serve(request: &Request<'_>, reach: &mut Reach<'_>, file: &mut [Row], threads: &Mask) -> Stepped {
+    fn serve(
+        request: &Request<'_>,
+        reach: &mut Reach<'_>,
+        file: &mut [Row],
+        threads: &Mask,
+        watch: &mut Option<Watch<'_>>,
+    ) -> Stepped {
         let generic = request.access.generic();
         let mut current = None;
         for (warp, mut pending) in threads.warps() {
@@ -172,13 +216,11 @@ vectorized! {
                     }
                 };
                 let (positions, valid) = window.locate(&addresses, request.bytes, warp);
-                let lanes = pending & valid;
-                match request.access.ty.bytes() {
-                    1 => request.apply::<AtomicU8>(window.bytes, &positions, file, warp, lanes),
-                    2 => request.apply::<AtomicU16>(window.bytes, &positions, file, warp, lanes),
-                    4 => request.apply::<AtomicU32>(window.bytes, &positions, file, warp, lanes),
-                    _ => request.apply::<AtomicU64>(window.bytes, &positions, file, warp, lanes),
-                }
+                let part = Part { window: &window, positions: &positions, warp, lanes: pending & valid };
+                match watch {
+                    None => request.apply::<false>(&part, file),
+                    Some(watch) => request.apply_watched(&part, file, watch, &addresses)?,
+                };
                 pending &= !valid;
                 current = (pending == 0).then_some(window);
             }
@@ -187,48 +229,147 @@ vectorized! {
     }
 }
 
+/// The lanes of one warp that fall in one window.
+struct Part<'a> {
+    window: &'a Window<'a>,
+    positions: &'a Row,
+    warp: usize,
+    lanes: u32,
+}
+
 impl Request<'_> {
-    #[inline(always)]
-    fn apply<W: Word>(
+    #[inline(never)]
+    fn apply_watched(
         &self,
-        bytes: &Bytes,
-        positions: &Row,
+        part: &Part<'_>,
         file: &mut [Row],
-        warp: usize,
-        lanes: u32,
-    ) {
-        let ty = self.access.ty;
-        let index = |lane: usize| positions[lane] as usize / size_of::<W>();
-        for (element, rows) in self.registers.iter().enumerate() {
-            let words = &bytes.words::<W>()[element..];
-            let row = &mut file[rows.of(warp)];
-            match self.transfer {
-                Transfer::Load if ty.is_signed() && size_of::<W>() < 8 => {
-                    for_lanes(lanes, |lane| row[lane] = words[index(lane)].get_signed());
-                }
-                Transfer::Load => for_lanes(lanes, |lane| row[lane] = words[index(lane)].get()),
-                Transfer::Store => for_lanes(lanes, |lane| words[index(lane)].set(row[lane])),
-                Transfer::Atomic(op) => {
-                    return self.update(op, ty, |lane| &words[index(lane)], file, warp, lanes);
-                }
-            }
+        watch: &mut Watch<'_>,
+        addresses: &Row,
+    ) -> Stepped<u32> {
+        let kind = match self.transfer {
+            Transfer::Load => Use::Read,
+            Transfer::Store => Use::Write,
+            Transfer::Atomic(_) => Use::Update,
+        };
+        let unchanged = self.apply::<true>(part, file);
+        let visit = watch.visit(
+            kind,
+            self.bytes as usize,
+            part.positions,
+            part.warp,
+            part.lanes,
+        );
+        let visit = Visit {
+            is_strong: self.access.order != Order::Weak,
+            unchanged,
+            ..visit
+        };
+        watch
+            .check(part.window, &visit, addresses)
+            .map(|()| unchanged)
+    }
+
+    /// With `COMPARE`, returns the lanes that stored what was there already.
+    #[inline(always)]
+    fn apply<const COMPARE: bool>(&self, part: &Part<'_>, file: &mut [Row]) -> u32 {
+        match self.access.ty.bytes() {
+            1 => self.apply_words::<AtomicU8, COMPARE>(part, file),
+            2 => self.apply_words::<AtomicU16, COMPARE>(part, file),
+            4 => self.apply_words::<AtomicU32, COMPARE>(part, file),
+            _ => self.apply_words::<AtomicU64, COMPARE>(part, file),
         }
     }
 
+    #[inline(always)]
+    fn apply_words<W: Word, const COMPARE: bool>(&self, part: &Part<'_>, file: &mut [Row]) -> u32 {
+        let &Part {
+            window,
+            positions,
+            warp,
+            lanes,
+        } = part;
+        let index = |lane: usize| positions[lane] as usize / size_of::<W>();
+        let mut unchanged = if matches!(self.transfer, Transfer::Store) {
+            lanes
+        } else {
+            0
+        };
+        for (element, rows) in self.registers.iter().enumerate() {
+            let words = &window.bytes.words::<W>()[element..];
+            let row = &mut file[rows.of(warp)];
+            match self.transfer {
+                Transfer::Load if self.access.ty.is_signed() && size_of::<W>() < 8 => {
+                    for_lanes(lanes, |lane| row[lane] = words[index(lane)].get_signed());
+                }
+                Transfer::Load => for_lanes(lanes, |lane| row[lane] = words[index(lane)].get()),
+                Transfer::Store if COMPARE => for_lanes(lanes, |lane| {
+                    let difference =
+                        (words[index(lane)].get() ^ row[lane]) << (64 - 8 * size_of::<W>());
+                    unchanged &= !(u32::from(difference != 0) << lane);
+                    words[index(lane)].set(row[lane]);
+                }),
+                Transfer::Store => for_lanes(lanes, |lane| words[index(lane)].set(row[lane])),
+                Transfer::Atomic(op) => {
+                    self.update(op, words, part, file);
+                    break;
+                }
+            }
+        }
+        unchanged
+    }
+
     #[inline(never)]
-    fn update<'w, W: Word + 'w>(
+    fn update<W: Word>(&self, op: AtomicOp, words: &[W], part: &Part<'_>, file: &mut [Row]) {
+        let [dst, a, b] = [0, 1, 2].map(|i| self.registers[i].of(part.warp));
+        for lane in bits(part.lanes) {
+            let args = [file[a][lane], file[b][lane]];
+            let word = &words[part.positions[lane] as usize / size_of::<W>()];
+            file[dst][lane] = word.modify(|old| op.update(self.access.ty, old, args));
+        }
+    }
+}
+
+impl Watch<'_> {
+    /// A plain access by the running instruction.
+    fn visit<'r>(
         &self,
-        op: AtomicOp,
-        ty: Type,
-        word: impl Fn(usize) -> &'w W,
-        file: &mut [Row],
+        kind: Use,
+        bytes: usize,
+        positions: &'r Row,
         warp: usize,
         lanes: u32,
-    ) {
-        let [dst, a, b] = [0, 1, 2].map(|i| self.registers[i].of(warp));
-        for lane in bits(lanes) {
-            let args = [file[a][lane], file[b][lane]];
-            file[dst][lane] = word(lane).modify(|old| op.update(ty, old, args));
+    ) -> Visit<'r> {
+        Visit {
+            block: self.block,
+            pc: self.pc,
+            warp,
+            lanes,
+            positions,
+            bytes,
+            kind,
+            is_strong: false,
+            unchanged: 0,
         }
+    }
+
+    fn check(&mut self, window: &Window<'_>, visit: &Visit<'_>, addresses: &Row) -> Stepped {
+        self.checker
+            .visit(window.target, visit)
+            .map_err(|(lane, finding)| {
+                let place = window.place(addresses[lane]);
+                let cause = match finding {
+                    Finding::Undefined => Cause::Uninitialized(place),
+                    Finding::Race(other, actor) => {
+                        let site = self.grid.geometry.site(self.grid.program, actor);
+                        Cause::Race {
+                            place,
+                            this: visit.kind,
+                            other,
+                            site,
+                        }
+                    }
+                };
+                stumble(visit.warp * LANES + lane, cause)
+            })
     }
 }

@@ -98,6 +98,7 @@ impl Running<'_> {
             (self.block.live - *threads).is_empty() && !self.block.barriers.is_in_use();
         let is_plain = barrier.threads.is_none() && barrier.reduce.is_none();
         if is_everyone && is_plain && matches!(barrier.id, Slot::Uniform(_)) {
+            self.synchronize(|clocks, block| clocks.sync_block(block));
             return Ok(Flow::Next);
         }
         self.arrive(barrier, threads).map(|()| Flow::Reschedule)
@@ -142,10 +143,18 @@ impl Running<'_> {
 
     /// Releases every barrier that is complete.
     pub(super) fn settle_barriers(&mut self) {
-        let block = &mut *self.block;
+        let (block, checker) = (&mut *self.block, &mut self.worker.checker);
         block.barriers.0.retain_mut(|pending| {
             while pending.completes(block.live) {
-                let released = pending.release(&mut block.file) & pending.waiting;
+                let done = pending.release(&mut block.file);
+                match checker {
+                    Some(checker) if (block.live - done).is_empty() => {
+                        checker.clocks.sync_block(block.id)
+                    }
+                    Some(checker) => checker.clocks.sync_warps(block.id, done.warp_set()),
+                    None => {}
+                }
+                let released = done & pending.waiting;
                 pending.waiting = pending.waiting - released;
                 block.blocked = block.blocked - released;
             }

@@ -6,7 +6,8 @@
 use std::rc::Rc;
 
 use super::barrier::Barriers;
-use super::grid::{BlockId, Grid, differs_between_blocks};
+use super::geometry::BlockId;
+use super::grid::{Grid, differs_between_blocks};
 use super::warp::Waiter;
 use super::worker::reserve;
 use crate::Cause;

@@ -4,10 +4,10 @@ use fish_printf::{Arg, printf_c_locale};
 
 use super::step::Running;
 use super::{Stepped, stumble};
-use crate::Cause;
 use crate::lanes::Mask;
-use crate::memory::Allocation;
+use crate::memory::{self, Allocation};
 use crate::program::{Builtin, Call};
+use crate::{Cause, Use};
 
 /// The driver's default limit on what kernels allocate.
 const HEAP_BYTES: usize = 8 << 20;
@@ -72,6 +72,9 @@ impl Running<'_> {
                     return Ok(0);
                 };
                 heap.bytes += bytes;
+                if self.grid.launch.checked {
+                    memory::undefine(block.address(), bytes)?;
+                }
                 Ok(heap
                     .blocks
                     .entry(block.address())
@@ -91,12 +94,9 @@ impl Running<'_> {
     }
 
     fn peek(&mut self, address: u64, bytes: usize, thread: usize) -> Result<u64, Cause> {
-        let (mut reach, _) = self.reach();
-        let window = reach.find(address, bytes as u64)?;
         let mut data = [0; 8];
-        window
-            .bytes
-            .read(window.position(address, thread), &mut data[..bytes]);
+        let outcome = self.move_bytes(Use::Read, address, &mut data[..bytes], thread);
+        outcome.map_err(|stumble| stumble.cause)?;
         Ok(u64::from_le_bytes(data))
     }
 

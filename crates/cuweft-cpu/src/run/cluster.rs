@@ -1,7 +1,8 @@
 //! The blocks of a cluster, which take turns on one host thread. A plain block is a cluster of one.
 
 use super::block::Block;
-use super::grid::{BlockId, Grid};
+use super::geometry::BlockId;
+use super::grid::Grid;
 use super::worker::{Worker, reserve};
 use super::{Stumble, step};
 use crate::memory::Bytes;
@@ -52,6 +53,7 @@ impl Cluster {
     }
 
     pub(super) fn run(&mut self, grid: &Grid<'_>, worker: &mut Worker) -> Result<Progress, Fault> {
+        let number = self.blocks[0].id.cluster;
         loop {
             let mut is_polling = false;
             for block in &mut self.blocks {
@@ -60,11 +62,17 @@ impl Cluster {
             }
             let Some(unfinished) = self.blocks.iter().position(|block| !block.live.is_empty())
             else {
+                if let Some(checker) = &mut worker.checker {
+                    checker.finish_cluster(number);
+                }
                 return Ok(Progress::Finished);
             };
             let passed = self.blocks.iter().all(Block::has_reached_cluster_barrier);
             if passed {
                 self.blocks.iter_mut().for_each(Block::pass_cluster_barrier);
+                if let Some(checker) = &mut worker.checker {
+                    checker.clocks.sync_cluster(number);
+                }
             }
             if is_polling {
                 return Ok(Progress::Polling);

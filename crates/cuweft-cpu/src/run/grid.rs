@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuweft_ptx::code::Special;
 
+use super::geometry::{BlockId, Geometry, coordinates, volume};
 use super::{Launch, Stumble};
+use crate::check::Actor;
 use crate::lanes::{LANES, WARPS};
 use crate::memory::Allocation;
 use crate::program::{MAX_SHARED_BYTES, Program, SharedVariable, Uniform};
-use crate::{Cause, Fault, Site};
+use crate::{Cause, Fault};
 
 const MAX_CLUSTER_BLOCKS: u64 = 16;
 /// Room for the size and the counter that cooperative groups expect behind `%envreg1` and `%envreg2`.
@@ -20,9 +22,7 @@ pub(super) struct Grid<'a> {
     pub(super) program: &'a Program,
     pub(super) launch: &'a Launch<'a>,
     explicit_cluster: bool,
-    cluster_shape: [u32; 3],
-    /// The clusters along each axis.
-    clusters: [u32; 3],
+    pub(super) geometry: Geometry,
     pub(super) cluster_count: u64,
     pub(super) cluster_blocks: usize,
     pub(super) threads: usize,
@@ -35,28 +35,6 @@ pub(super) struct Grid<'a> {
     unclaimed: AtomicU64,
     pub(super) executed: AtomicU64,
     pub(super) fault: OnceLock<Fault>,
-}
-
-/// A block, as its cluster's number and its rank there.
-#[derive(Clone, Copy, Default)]
-pub(super) struct BlockId {
-    pub(super) cluster: u64,
-    pub(super) rank: usize,
-}
-
-fn volume(shape: [u32; 3]) -> u64 {
-    shape
-        .into_iter()
-        .map(u64::from)
-        .fold(1, u64::saturating_mul)
-}
-
-fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
-    if index < x.into() {
-        return [index as u32, 0, 0];
-    }
-    let (x, y) = (u64::from(x), u64::from(y));
-    [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
 }
 
 pub(crate) fn differs_between_threads(special: Special) -> bool {
@@ -119,8 +97,11 @@ impl<'a> Grid<'a> {
             program,
             launch,
             explicit_cluster: cluster.is_some(),
-            cluster_shape,
-            clusters,
+            geometry: Geometry {
+                clusters,
+                cluster: cluster_shape,
+                block: launch.block,
+            },
             cluster_count: volume(clusters),
             cluster_blocks: volume(cluster_shape) as usize,
             threads,
@@ -145,12 +126,6 @@ impl<'a> Grid<'a> {
         let count = (self.cluster_count / 256).clamp(1, 16);
         let first = self.unclaimed.fetch_add(count, Relaxed);
         first..self.cluster_count.min(first + count)
-    }
-
-    fn block_index(&self, block: BlockId) -> [u32; 3] {
-        let cluster = coordinates(block.cluster, self.clusters);
-        let within = coordinates(block.rank as u64, self.cluster_shape);
-        std::array::from_fn(|axis| cluster[axis] * self.cluster_shape[axis] + within[axis])
     }
 
     pub(super) fn uniform(&self, uniform: Uniform, block: BlockId) -> u64 {
@@ -178,12 +153,14 @@ impl<'a> Grid<'a> {
         match special {
             Tid(axis) => along(coordinates(thread as u64, self.launch.block), axis),
             Ntid(axis) => along(self.launch.block, axis),
-            Ctaid(axis) => along(self.block_index(block), axis),
+            Ctaid(axis) => along(self.geometry.block_index(block), axis),
             Nctaid(axis) => along(self.launch.grid, axis),
-            ClusterId(axis) => along(coordinates(block.cluster, self.clusters), axis),
-            NclusterId(axis) => along(self.clusters, axis),
-            ClusterCtaid(axis) => along(coordinates(block.rank as u64, self.cluster_shape), axis),
-            ClusterNctaid(axis) => along(self.cluster_shape, axis),
+            ClusterId(axis) => along(coordinates(block.cluster, self.geometry.clusters), axis),
+            NclusterId(axis) => along(self.geometry.clusters, axis),
+            ClusterCtaid(axis) => {
+                along(coordinates(block.rank as u64, self.geometry.cluster), axis)
+            }
+            ClusterNctaid(axis) => along(self.geometry.cluster, axis),
             ClusterCtaRank => block.rank as u64,
             ClusterNctaRank => self.cluster_blocks as u64,
             IsExplicitCluster => self.explicit_cluster.into(),
@@ -206,27 +183,16 @@ impl<'a> Grid<'a> {
         }
     }
 
-    pub(super) fn site(&self, block: BlockId, thread: usize, pc: usize) -> Site {
-        let instruction = &self.program.instructions[pc];
-        let file = |index| self.program.image.ptx.source_file(index).map(str::to_owned);
-        Site {
-            line: instruction.line,
-            source: instruction
-                .source
-                .filter(|at| at.line != 0)
-                .and_then(|at| Some((file(at.file)?, at.line))),
-            block: self.block_index(block),
-            thread: coordinates(thread as u64, self.launch.block),
-        }
-    }
-
     pub(super) fn fault_at(
         &self,
         block: BlockId,
         pc: usize,
         Stumble { thread, cause }: Stumble,
     ) -> Fault {
-        let site = Some(Box::new(self.site(block, thread, pc)));
+        let site = Some(Box::new(
+            self.geometry
+                .site(self.program, Actor { block, thread, pc }),
+        ));
         Fault {
             site,
             ..Fault::before_start(self.program, cause)

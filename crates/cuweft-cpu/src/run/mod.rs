@@ -6,17 +6,20 @@ mod block;
 mod builtin;
 mod call;
 mod cluster;
+mod geometry;
 mod grid;
 mod step;
 mod warp;
 mod window;
 mod worker;
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
+use crate::check::Checker;
 use crate::program::Program;
 use crate::{Cause, Fault};
+pub(crate) use geometry::{BlockId, Locator};
 use grid::Grid;
 pub(crate) use grid::differs_between_threads;
 
@@ -44,6 +47,8 @@ pub struct Launch<'a> {
     pub print: &'a (dyn Fn(&str) + Sync),
     /// The most instructions that a block may run, counting one for all threads that run together.
     pub step_limit: Option<u64>,
+    /// Whether to look for races and reads of uninitialized memory, on one host thread.
+    pub checked: bool,
 }
 
 impl<'a> Launch<'a> {
@@ -59,6 +64,7 @@ impl<'a> Launch<'a> {
             set_conditional: &|_, _| false,
             print: &|text| print!("{text}"),
             step_limit: None,
+            checked: false,
         }
     }
 }
@@ -116,21 +122,42 @@ impl Helpers {
     }
 }
 
-pub(crate) fn launch(program: &Program, launch: &Launch<'_>) -> Result<u64, Fault> {
+/// A launch that ran to its end.
+#[derive(Default)]
+pub(crate) struct Finished {
+    /// The PTX instructions that its threads executed.
+    pub(crate) executed: u64,
+    pub(crate) checked: Option<(Checker, Locator)>,
+}
+
+pub(crate) fn launch(program: &Arc<Program>, launch: &Launch<'_>) -> Result<Finished, Fault> {
     let grid = Grid::new(program, launch).map_err(|cause| Fault::before_start(program, cause))?;
     let threads = grid.total_threads();
     if threads == 0 {
-        return Ok(0);
+        return Ok(Finished::default());
     }
     let work = threads.saturating_mul(program.cost.load(Relaxed));
     let wanted = (work / WORK_FOR_A_HELPER).min(grid.cluster_count - 1) as usize;
-    match (wanted > 0).then(|| HELPERS.as_ref()).flatten() {
-        Some(helpers) => helpers.share(wanted, || worker::work(&grid)),
+    let checker = match (wanted > 0 && !launch.checked)
+        .then(|| HELPERS.as_ref())
+        .flatten()
+    {
+        Some(helpers) => {
+            helpers.share(wanted, || drop(worker::work(&grid)));
+            None
+        }
         None => worker::work(&grid),
-    }
+    };
     let executed = grid.executed.load(Relaxed);
     program.cost.store(executed / threads, Relaxed);
-    grid.fault.into_inner().map_or(Ok(executed), Err)
+    let locator = || Locator {
+        program: Arc::clone(program),
+        geometry: grid.geometry,
+    };
+    let checked = checker.map(|checker| (checker, locator()));
+    grid.fault
+        .into_inner()
+        .map_or(Ok(Finished { executed, checked }), Err)
 }
 
 impl Fault {

@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use super::block::{Block, Group, Position};
+use super::geometry::BlockId;
 use super::grid::Grid;
 use super::worker::Worker;
 use super::{Stepped, stumble};
+use crate::check::Clocks;
 use crate::lanes::{LANES, Mask, Row, Rows};
 use crate::memory::Bytes;
 use crate::program::{Action, Slot};
@@ -77,6 +79,14 @@ impl Running<'_> {
     #[inline(always)]
     pub(super) fn row(&self, slot: Slot, warp: usize) -> &Row {
         &self.block.file[self.rows(slot).of(warp)]
+    }
+
+    /// Tells the checker, if it is on, of a synchronization.
+    #[inline(always)]
+    pub(super) fn synchronize(&mut self, tell: impl FnOnce(&mut Clocks, BlockId)) {
+        if let Some(checker) = &mut self.worker.checker {
+            tell(&mut checker.clocks, self.block.id);
+        }
     }
 
     pub(super) fn value(&self, slot: Slot, thread: usize) -> u64 {

@@ -65,6 +65,7 @@ impl Running<'_> {
                 flow = Flow::Reschedule;
             }
         }
+        self.synchronize(|clocks, block| clocks.sync_each_warp(block, threads.warp_set()));
         flow
     }
 

@@ -1,11 +1,13 @@
 //! From addresses to bytes. An access finds the window that its first lane falls in, and then tests
 //! all lanes against that window at once.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use cuweft_ptx::Space;
 
 use super::grid::Grid;
+use crate::check::Target;
 use crate::lanes::{LANES, Row};
 use crate::memory::{self, AccessError, Bytes, Extent, Place, Region, Violation};
 use crate::program::{ORIGIN, rank_of, space_of, window, within_block};
@@ -20,14 +22,26 @@ impl Regions {
     }
 
     #[inline]
-    fn get(&mut self, address: u64, bytes: u64) -> Result<&Arc<Region>, AccessError> {
+    fn get(
+        &mut self,
+        address: u64,
+        bytes: u64,
+        is_checked: bool,
+    ) -> Result<&Arc<Region>, AccessError> {
         let after = self
             .0
             .partition_point(|region| region.extent.address <= address);
         if after > 0 && self.0[after - 1].extent.holds(address, bytes) {
             return Ok(&self.0[after - 1]);
         }
-        self.0.insert(after, memory::find(address, bytes)?);
+        let region = memory::find(address, bytes)?;
+        if !is_checked {
+            // Nothing records which bytes this launch writes.
+            region
+                .storage
+                .define(region.offset..region.offset + region.extent.len as usize);
+        }
+        self.0.insert(after, region);
         Ok(&self.0[after])
     }
 }
@@ -47,7 +61,8 @@ pub(super) struct Reach<'a> {
 /// One buffer or variable, as a range of generic addresses.
 pub(super) struct Window<'a> {
     pub(super) bytes: &'a Bytes,
-    name: &'a str,
+    pub(super) target: Target<'a>,
+    name: &'a dyn Display,
     address: u64,
     len: u64,
     /// Where `address` lies in `bytes` for thread 0, and how much further for each next thread.
@@ -59,8 +74,9 @@ impl Reach<'_> {
     /// The window that holds `bytes` bytes at a generic address, which must be aligned to as many.
     #[inline(always)]
     pub(super) fn find(&mut self, address: u64, bytes: u64) -> Result<Window<'_>, AccessError> {
-        let private = |space, name, bytes, len: usize, stride| Window {
+        let private = |space, name: &'static dyn Display, bytes, len: usize, stride| Window {
             bytes,
+            target: Target::Private,
             name,
             address: window(space) + ORIGIN,
             len: len as u64,
@@ -72,26 +88,32 @@ impl Reach<'_> {
             Space::Shared => self.shared_window(address),
             Space::Local => private(
                 Space::Local,
-                "local memory",
+                &"local memory",
                 self.local,
                 self.stack_bytes,
                 program.stack_bytes,
             ),
             Space::Param => private(
                 Space::Param,
-                "the parameters",
+                &"the parameters",
                 self.parameters,
                 program.parameter_bytes,
                 0,
             ),
             _ => {
-                let Region { extent, bytes } = &**self.regions.get(address, bytes)?;
+                let region = self.regions.get(address, bytes, self.grid.launch.checked)?;
+                let Region {
+                    extent,
+                    storage,
+                    offset,
+                } = &**region;
                 Window {
-                    bytes,
+                    bytes: &storage.bytes,
+                    target: Target::Global(region),
                     name: &extent.name,
                     address: extent.address,
                     len: extent.len,
-                    offset: 0,
+                    offset: *offset,
                     stride: 0,
                 }
             }
@@ -121,10 +143,11 @@ impl Reach<'_> {
         let exists = rank < grid.cluster_blocks;
         Window {
             bytes: self.shared,
+            target: Target::Shared,
             name: if exists {
                 name
             } else {
-                "a block beyond the cluster"
+                &"a block beyond the cluster"
             },
             address: address - within_block(address) + start,
             len: if exists { *len } else { 0 },
@@ -159,7 +182,7 @@ impl Window<'_> {
 
     pub(super) fn place(&self, address: u64) -> Place {
         Place {
-            buffer: self.name.into(),
+            buffer: self.name.to_string(),
             size: self.len,
             offset: address.wrapping_sub(self.address) as i64,
         }

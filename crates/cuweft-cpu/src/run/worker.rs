@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::cluster::{Cluster, Progress};
 use super::grid::Grid;
 use super::window::Regions;
+use crate::check::Checker;
 use crate::memory::{Bytes, OutOfMemory};
 use crate::{Cause, Fault};
 
@@ -27,6 +28,7 @@ pub(super) struct Worker {
     pub(super) regions: Regions,
     pub(super) parameters: Bytes,
     pub(super) executed: u64,
+    pub(super) checker: Option<Checker>,
 }
 
 #[derive(Default)]
@@ -43,13 +45,16 @@ thread_local! {
     static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
 }
 
-pub(super) fn work(grid: &Grid<'_>) {
+/// Runs clusters until none is left, and returns the checker if the launch is checked.
+pub(super) fn work(grid: &Grid<'_>) -> Option<Checker> {
     let mut scratch = SCRATCH
         .try_with(Cell::take)
         .ok()
         .flatten()
         .unwrap_or_default();
+    scratch.worker.checker = grid.launch.checked.then(Checker::default);
     let outcome = scratch.run(grid);
+    let checker = scratch.worker.checker.take();
     grid.executed
         .fetch_add(std::mem::take(&mut scratch.worker.executed), Relaxed);
     if let Err(fault) = outcome {
@@ -62,6 +67,7 @@ pub(super) fn work(grid: &Grid<'_>) {
         .retain(|cluster| cluster.footprint() <= MAX_KEPT_BYTES);
     // A thread that is shutting down has no use for its scratch memory.
     let _ = SCRATCH.try_with(|kept| kept.set(Some(scratch)));
+    checker
 }
 
 /// Makes `bytes` at least `len` long, losing its contents.

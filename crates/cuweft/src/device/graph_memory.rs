@@ -29,6 +29,10 @@ impl Memory for Counted {
     fn host_pointer(&self) -> Option<NonNull<u8>> {
         self.memory.host_pointer()
     }
+
+    fn rename(&self, name: &str) {
+        self.memory.rename(name);
+    }
 }
 
 impl Drop for Counted {

@@ -1,5 +1,6 @@
 //! Choosing and opening a device.
 
+pub(crate) mod checks;
 mod generated;
 mod graph_memory;
 
@@ -81,7 +82,13 @@ impl Device {
             return Ok(device.clone());
         }
         let backend = match id.kind {
-            DeviceKind::Cpu => cuweft_cpu::device(id.ordinal),
+            DeviceKind::Cpu => {
+                // Opening the CPU cannot fail, so a bad setting is reported with the first stream.
+                checks::from_environment()
+                    .unwrap_or_default()
+                    .apply_to(id.ordinal);
+                cuweft_cpu::device(id.ordinal)
+            }
             DeviceKind::Cuda => cuweft_cuda::device(id.ordinal)?,
         };
         let device = Self(Box::leak(Box::new(Opened {

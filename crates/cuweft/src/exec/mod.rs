@@ -19,7 +19,7 @@ use crate::error::{Error, Result, same_device, setting};
 use crate::ordering::{self, After, Claim, Claims, Footing};
 use crate::stream::{Hold, Mark, Work};
 use crate::work::Failure;
-use crate::{Device, Event, Graph, Launch, Ops, Statistics, Stream};
+use crate::{Checking, Device, Event, Graph, Launch, Ops, Statistics, Stream};
 
 pub use inspect::{ExecSnapshot, NodeSnapshot};
 use instance::Instance;
@@ -57,7 +57,7 @@ impl ExecOptions {
     }
 
     /// The options that an executable keeps and is planned with.
-    fn in_effect(&self) -> Result<Self> {
+    fn in_effect(&self, device: &Device) -> Result<Self> {
         if self.auto_free && self.device_launch {
             return Err(Error::Argument(
                 "`auto_free` and `device_launch` exclude each other".into(),
@@ -72,6 +72,9 @@ impl ExecOptions {
         })?;
         options.optimizer.level =
             cap.map_or(self.optimizer.level, |cap| cap.min(self.optimizer.level));
+        if device.checks().checking == Checking::AsWritten {
+            options.optimizer.level = Level::None;
+        }
         if self.device_launch {
             // The driver documents no programmatic edges in graphs that kernels launch.
             options.optimizer.disabled.push(Pass::Overlap);
@@ -186,8 +189,11 @@ impl Graph {
 impl Exec {
     fn new(graph: &Graph, device: &Device, options: &ExecOptions) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let (options, failure, pins_seen) =
-            (options.in_effect()?, Arc::default(), crate::memory::pins());
+        let (options, failure, pins_seen) = (
+            options.in_effect(device)?,
+            Arc::default(),
+            crate::memory::pins(),
+        );
         let program = Program::of(graph)?;
         let instance = Instance::new(&program, device, &options, &failure, None)?;
         let mut footing = Footing::default();

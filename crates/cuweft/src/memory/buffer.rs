@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use cuweft_backend::Purpose;
+use cuweft_backend::{Memory, Purpose, native};
 use cuweft_ir::{self as ir, MemoryKind, Storage};
 
 use super::{Lent, View, fixed};
@@ -154,7 +154,10 @@ impl<T: Pod> Buffer<T> {
     /// Gives it a name for errors and pictures. The first name stays.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
-        self.ir().name.get_or_init(|| name.to_owned());
+        let name = self.ir().name.get_or_init(|| name.to_owned());
+        if let Some(placed) = self.ir().placed() {
+            native::get::<dyn Memory>(&placed.native).rename(name);
+        }
         self
     }
 

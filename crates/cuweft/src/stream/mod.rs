@@ -46,6 +46,7 @@ enum Mode {
 impl Device {
     /// Makes a stream.
     pub fn stream(&self) -> Result<Stream> {
+        crate::device::checks::from_environment()?;
         let inner = Inner {
             timeline: Timeline::new(self)?,
             mode: Mutex::new(Mode::Eager),
