@@ -31,16 +31,17 @@ const DRIVER: Library = Library {
     functions: "
         cuInit cuDriverGetVersion cuGetErrorString cuGetErrorName
         cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
-        cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2
+        cuDevicePrimaryCtxRetain
         cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize
-        cuMemAlloc_v2 cuMemFree_v2 cuMemAllocManaged cuMemHostAlloc cuMemFreeHost cuMemGetInfo_v2
-        cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolSetAttribute cuMemPoolSetAccess
-        cuMemAllocFromPoolAsync cuMemAllocAsync cuMemFreeAsync
+        cuMemAlloc_v2 cuMemFree_v2 cuMemAllocManaged cuMemHostAlloc cuMemFreeHost
+        cuMemAllocAsync cuMemFreeAsync cuMemGetAllocationGranularity cuMemCreate cuMemRelease
+        cuMemAddressReserve cuMemAddressFree cuMemMap cuMemUnmap cuMemSetAccess
+        cuMemGetAddressRange_v2
         cuMemcpyAsync cuMemcpy3DAsync_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
         cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async
         cuMemsetD2D8Async cuMemsetD2D16Async cuMemsetD2D32Async
         cuArray3DCreate_v2 cuArrayDestroy cuTexObjectCreate cuTexObjectDestroy
-        cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery
+        cuStreamCreate cuStreamDestroy_v2 cuStreamQuery
         cuStreamSynchronize cuStreamWaitEvent cuStreamBatchMemOp_v2
         cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamIsCapturing
         cuThreadExchangeStreamCaptureMode
@@ -49,20 +50,20 @@ const DRIVER: Library = Library {
         cuImportExternalSemaphore cuDestroyExternalSemaphore
         cuSignalExternalSemaphoresAsync cuWaitExternalSemaphoresAsync
         cuModuleLoadData cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuModuleGetGlobal_v2
-        cuModuleGetFunctionCount cuModuleEnumerateFunctions cuKernelGetFunction
+        cuKernelGetFunction
         cuFuncLoad cuFuncGetName cuFuncGetParamInfo cuFuncGetAttribute cuFuncSetAttribute
-        cuFuncSetCacheConfig cuOccupancyMaxActiveBlocksPerMultiprocessor
+        cuOccupancyMaxActiveBlocksPerMultiprocessor
         cuLaunchKernel cuLaunchKernelEx cuLaunchHostFunc
-        cuGraphCreate cuGraphDestroy cuGraphClone cuGraphAddNode_v2 cuGraphAddKernelNode_v2
-        cuGraphAddDependencies_v2 cuGraphConditionalHandleCreate cuGraphChildGraphNodeGetGraph
+        cuGraphCreate cuGraphDestroy cuGraphAddNode_v2 cuGraphAddKernelNode_v2
+        cuGraphConditionalHandleCreate
         cuGraphGetNodes cuGraphGetEdges_v2 cuGraphNodeGetType
         cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeGetAttribute cuGraphKernelNodeSetAttribute
         cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams
-        cuGraphMemAllocNodeGetParams cuGraphMemFreeNodeGetParams
+        cuGraphMemAllocNodeGetParams
         cuGraphInstantiateWithFlags cuGraphInstantiateWithParams cuGraphExecDestroy
-        cuGraphLaunch cuGraphUpload cuGraphExecGetFlags cuGraphExecUpdate_v2
+        cuGraphLaunch cuGraphUpload
         cuGraphExecNodeSetParams cuGraphExecKernelNodeSetParams_v2
-        cuGraphNodeSetEnabled cuGraphNodeGetEnabled
+        cuGraphNodeSetEnabled
         cuDeviceGetGraphMemAttribute cuDeviceSetGraphMemAttribute cuDeviceGraphMemTrim",
     other_items: "
         CUstream_flags CUevent_flags CUmemAttach_flags CUgraphInstantiate_flags

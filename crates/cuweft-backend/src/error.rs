@@ -30,3 +30,10 @@ pub enum Error {
     #[error("{1}")]
     AtNode(NodeId, Box<Error>),
 }
+
+impl Error {
+    /// The CPU's refusal of something that only a GPU can do.
+    pub fn needs_gpu(what: &str) -> Self {
+        Self::Unsupported(format!("{what} needs a GPU; the CPU device cannot do it"))
+    }
+}

@@ -71,7 +71,7 @@ impl Context {
             driver: Arc::clone(driver),
             device,
             info: describe(driver, device, ordinal)?,
-            heap: Heap::new(driver, device)?,
+            heap: Heap::new(driver)?,
             streams: Mutex::default(),
             graph_addresses: Mutex::default(),
             raw: Handle(raw),
@@ -138,7 +138,7 @@ pub(crate) fn device_count(driver: &Driver) -> Result<u16> {
     Ok(u16::try_from(count).unwrap_or(u16::MAX))
 }
 
-pub(crate) fn attribute(driver: &Driver, device: CUdevice, which: Attribute) -> Result<u32> {
+fn attribute(driver: &Driver, device: CUdevice, which: Attribute) -> Result<u32> {
     // SAFETY: the pointer is valid for the call.
     Ok(
         output(|value| unsafe { driver.cuDeviceGetAttribute(value, which, device) })?

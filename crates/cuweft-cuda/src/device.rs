@@ -140,6 +140,6 @@ impl backend::Device for Device {
                 .enter()?
                 .cuDeviceGraphMemTrim(self.context.device)
         }?;
-        memory::trim(self.context)
+        memory::destroy_if_idle(self.context)
     }
 }

@@ -23,12 +23,15 @@ mod module;
 pub mod nvrtc;
 mod queue;
 mod semaphore;
+#[cfg(test)]
+mod stand_in;
 mod version;
 
 pub use capture::Imported;
 pub use device::{Device, device, device_count};
 pub use graph::{Executable, LoweredGraph};
 pub use memory::{Addressing, ArrayShape, Channel, Filter, Sampling, TexelFormat, Texture};
+pub use module::Function;
 pub use queue::{Event, Queue};
 pub use semaphore::{Semaphore, SemaphoreKind};
 pub use version::Version;

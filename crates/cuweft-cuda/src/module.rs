@@ -144,7 +144,8 @@ impl Drop for Module {
     }
 }
 
-pub(crate) struct Function {
+/// A loaded kernel.
+pub struct Function {
     pub(crate) context: &'static Context,
     raw: Handle<CUfunc_st>,
     static_shared_bytes: u32,
@@ -215,11 +216,13 @@ impl Function {
         }
     }
 
-    pub(crate) fn of(kernel: &Kernel) -> &Self {
+    /// The function behind a kernel of this back end.
+    pub fn of(kernel: &Kernel) -> &Self {
         native::concrete(native::get::<dyn backend::Function>(&kernel.native))
     }
 
-    pub(crate) fn raw(&self) -> CUfunction {
+    /// The driver's handle.
+    pub fn raw(&self) -> CUfunction {
         self.raw.0
     }
 

@@ -145,7 +145,7 @@ impl backend::Queue for Queue {
                     )?;
                 }
                 Op::Copy(copy) => {
-                    driver.cuMemcpy3DAsync_v2(&describe::copy(copy, &placed_address), stream)?
+                    driver.cuMemcpy3DAsync_v2(&describe::copy(copy, &placed_address)?, stream)?
                 }
                 Op::Fill(fill) => self.fill(&driver, fill)?,
                 Op::Host(host) => HostCall::new(host, &placed_address).submit(&driver, stream)?,

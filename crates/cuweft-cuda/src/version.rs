@@ -23,6 +23,15 @@ impl Version {
         Self::new(encoded / 1000, encoded % 1000 / 10)
     }
 
+    /// The newest PTX that its driver takes.
+    pub(crate) fn newest_ptx(self) -> (u32, u32) {
+        match (self.major, self.minor) {
+            // 12.6 brought no new PTX, which puts the rest of that series one behind.
+            (12, minor @ 6..) => (8, minor - 1),
+            (major, minor) => (major - 4, minor),
+        }
+    }
+
     pub(crate) fn to_driver(self) -> u32 {
         self.major * 1000 + self.minor * 10
     }

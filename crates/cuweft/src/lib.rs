@@ -34,12 +34,15 @@
 //! | record stream code | [`Stream::capture`], [`Path::capture`] |
 //! | read back and edit a graph | [`Node`], [`NodeParams`], [`Edge`] |
 //! | change values between launches | [`Graph::param`], [`Exec::set`], [`Exec::update`] |
+//! | mix in other CUDA code | [`Ops::foreign`], [`Graph::export`], [`driver`] |
 //! | see what the optimizer did | [`Exec::explain`] |
 
+mod compile;
 mod device;
 mod error;
 mod event;
 mod exec;
+mod gpu;
 mod graph;
 mod lower;
 mod memory;
@@ -54,6 +57,9 @@ mod work;
 
 pub use cuweft_backend::{Error as DeviceError, GraphMemory};
 pub use cuweft_cpu::{Checking, Checks};
+pub use cuweft_cuda::{
+    Addressing, ArrayShape, Channel, Filter, Sampling, SemaphoreKind, TexelFormat, driver,
+};
 pub use cuweft_ir::dot::Detail;
 pub use cuweft_ir::update::Reason;
 pub use cuweft_ir::verify::{Invalid, Problem};
@@ -68,7 +74,11 @@ pub use cuweft_ptx::ParseError;
 pub use device::Device;
 pub use error::{Error, Result};
 pub use event::Event;
-pub use exec::{Edit, Exec, ExecOptions, ExecSnapshot, NodeSnapshot, Refusal, Timed, Updated};
+pub use exec::{
+    DeviceGraph, Edit, Exec, ExecOptions, ExecSnapshot, Export, NodeSnapshot, Refusal, Timed,
+    Updated,
+};
+pub use gpu::{Array, Texel, Texture};
 pub use graph::{Condition, Edge, Graph, GraphSnapshot, Node, Statistics};
 pub use memory::{AllocOptions, Buffer, HostMut, HostRef, View};
 pub use module::{Kernel, Module};

@@ -6,6 +6,7 @@ use std::panic::Location;
 use bytemuck::Pod;
 use cuweft_ir::{ConditionalKind, OpKind, Rows, Strided};
 
+use crate::driver::sys::CUstream;
 use crate::error::Result;
 use crate::work::Site;
 use crate::{
@@ -229,6 +230,69 @@ pub trait Ops: Target {
     #[track_caller]
     fn memory_ops(&self, steps: impl IntoIterator<Item = MemoryOp>) -> Result<Node> {
         self.push(NodeParams::MemoryOps(steps.into_iter().collect()))
+    }
+
+    /// Lets other code, such as cuBLAS, submit work to a raw stream, with the device's context
+    /// current. It needs a GPU. `uses` are the views that the work touches, whose
+    /// [addresses](View::address) it is given; the work keeps them, and is ordered as their user.
+    ///
+    /// A stream that is not capturing lends its own handle, and `calls` must then not use that stream
+    /// or those views through cuweft. Anywhere else the driver captures the calls, in the
+    /// [mode](crate::CaptureMode) of the enclosing capture or else relaxed, and they become nodes:
+    ///
+    /// | Captured | Becomes |
+    /// |---|---|
+    /// | a kernel | a kernel node, which the optimizer leaves as it is |
+    /// | a copy or fill within `uses` | a copy or fill node |
+    /// | any other copy or fill | a foreign node |
+    /// | an allocation and its free | empty nodes, and memory that stays reserved with them |
+    /// | a host function, an event or anything else | one foreign node for all the calls, which a conditional body cannot hold |
+    ///
+    /// ```no_run
+    /// # use cuweft::{Device, Graph, Ops, driver::Driver};
+    /// let (device, driver) = (Device::cuda(0)?, Driver::system()?);
+    /// let x = device.buffer::<u32>(256)?;
+    /// let (graph, address) = (Graph::new(), x.address()?);
+    /// // SAFETY: the call writes the 256 elements of x.
+    /// unsafe {
+    ///     graph.path(&device).foreign(&[x.as_bytes()], |stream| {
+    ///         Ok(driver.cuMemsetD32Async(address, 7, 256, stream)?)
+    ///     })?;
+    /// }
+    /// # Ok::<(), cuweft::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Captured calls submit nothing, do something that cannot be captured, add a conditional node,
+    /// or do not free exactly what they allocate. Nothing is added then, nor if `calls` fails.
+    ///
+    /// # Safety
+    /// The work keeps within `uses` and memory of its own. That memory, its kernels and its
+    /// callbacks outlive it, and every graph and executable that it gets into; [`Graph::attach`] can
+    /// see to that. `calls` neither keeps or destroys the stream, nor begins or ends a capture on it.
+    #[track_caller]
+    unsafe fn foreign<R>(
+        &self,
+        uses: &[View<u8>],
+        calls: impl FnOnce(CUstream) -> Result<R>,
+    ) -> Result<R> {
+        let recording = self
+            .as_stream()
+            .map(Stream::recording)
+            .transpose()?
+            .flatten();
+        let mode = recording
+            .map(|recording| recording.mode())
+            .unwrap_or_default();
+        // SAFETY: the caller makes the same promise.
+        unsafe {
+            match self.cursor()? {
+                Cursor::Eager(stream) => stream.run_foreign(uses, calls),
+                Cursor::Recording(path) => {
+                    path.capture_foreign(mode, uses, Location::caller(), calls)
+                }
+            }
+        }
     }
 
     /// Runs a copy of a graph, which may hold anything. The copy has graph buffers and conditions of

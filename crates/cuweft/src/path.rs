@@ -204,6 +204,17 @@ impl Path {
         Ok(graph.node(id))
     }
 
+    /// Adds all the nodes of an imported capture, or none.
+    pub(crate) fn splice(&self, part: &cuweft_ir::Graph, site: Site) -> Result<()> {
+        let mut frontier = self.0.frontier.lock();
+        let spliced = self.graph().splice(part, &frontier, site)?;
+        *frontier = spliced.ends.into();
+        if let Some(log) = &self.0.log {
+            log.0.lock().extend(spliced.nodes);
+        }
+        Ok(())
+    }
+
     /// Adds a node, then lets `finish` complete it. If that fails, the node is taken back.
     pub(crate) fn add_then<R>(
         &self,

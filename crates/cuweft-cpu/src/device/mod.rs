@@ -54,10 +54,6 @@ struct Device {
     counters: Arc<Counters>,
 }
 
-fn gpu_only(what: &str) -> Error {
-    Error::Unsupported(format!("{what} needs a GPU; the CPU device cannot do it"))
-}
-
 fn fault(error: impl ToString) -> Error {
     Error::Fault(error.to_string())
 }
@@ -124,7 +120,7 @@ impl backend::Device for Device {
     unsafe fn load(&self, image: Image<'_>) -> Result<Box<dyn backend::Module>> {
         match image {
             Image::Ptx { parsed, .. } => Ok(Box::new(code::Module::load(parsed)?)),
-            Image::Binary(_) => Err(gpu_only("loading a cubin or fatbin")),
+            Image::Binary(_) => Err(Error::needs_gpu("loading a cubin or fatbin")),
         }
     }
 
@@ -143,7 +139,7 @@ impl backend::Device for Device {
         flags: ExecFlags,
     ) -> Result<Box<dyn backend::Executable>> {
         if flags.device_launch {
-            return Err(gpu_only("launching a graph from a kernel"));
+            return Err(Error::needs_gpu("launching a graph from a kernel"));
         }
         let checks = Checks::of(self.info.id.ordinal);
         Ok(Box::new(executable::Executable::new(

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use cuweft_backend::Result;
 use cuweft_backend::host::{self, HostBytes};
+use cuweft_backend::{Error, Result};
 use cuweft_ir::{Access, Comparison, Copy, Fill, Host, MemoryOp, Op, View};
 
 use super::code::Function;
 use super::races::Record;
-use super::{Checks, fault, gpu_only, placed_address};
+use super::{Checks, fault, placed_address};
 use crate::check::Trace;
 use crate::{Use, memory};
 
@@ -43,8 +43,10 @@ impl Scope for Eager {
 pub(super) fn check_supported(op: &Op) -> Result<()> {
     match op {
         Op::Kernel(launch) => Function::of(&launch.kernel).runnable().map(drop),
-        Op::SignalSemaphores(_) | Op::WaitSemaphores(_) => Err(gpu_only("an external semaphore")),
-        Op::Foreign(_) => Err(gpu_only("work captured from the driver")),
+        Op::SignalSemaphores(_) | Op::WaitSemaphores(_) => {
+            Err(Error::needs_gpu("an external semaphore"))
+        }
+        Op::Foreign(_) => Err(Error::needs_gpu("work captured from the driver")),
         _ => Ok(()),
     }
 }

@@ -14,7 +14,7 @@ use crate::graph::{Node, OwnedExec, OwnedGraph};
 
 /// What a foreign graph holds, as far as the driver's rules care.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contents {
+pub(crate) enum Contents {
     /// Only kernels, copies and fills, which a conditional body may hold too.
     Plain,
     /// Other nodes too.
@@ -37,7 +37,7 @@ struct State {
 }
 
 impl ForeignGraph {
-    pub(super) fn op(graph: OwnedGraph, contents: Contents, kept: &Arc<Kept>) -> Op {
+    pub(crate) fn op(graph: OwnedGraph, contents: Contents, kept: Arc<Kept>) -> Op {
         let device = graph.context.info.id;
         let state = Mutex::new(State {
             exec: None,
@@ -46,7 +46,7 @@ impl ForeignGraph {
         let native = native::wrap(Box::new(Self {
             state,
             contents,
-            _kept: Arc::clone(kept),
+            _kept: kept,
         }));
         Op::Foreign(ir::Foreign {
             graph: ir::Object::new(ir::ObjectInfo { device, native }),

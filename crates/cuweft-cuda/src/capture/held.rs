@@ -17,8 +17,8 @@ use crate::graph::{Node, OwnedExec, OwnedGraph};
 
 /// Allocations this close together are held as one, since no other graph's fits between them.
 const GAP_BYTES: u64 = 2 << 20;
-/// How many free ranges at lower addresses are filled before giving up.
-const MOST_DETOURS: usize = 64;
+/// How many other free ranges are filled before giving up.
+const MOST_DETOURS: usize = 1024;
 
 struct Held {
     context: &'static Context,
@@ -30,19 +30,18 @@ struct Held {
 /// Destroys `captured`, and returns buffers that cover its `allocations`.
 pub(super) fn hold(captured: OwnedGraph, allocations: Vec<Range<u64>>) -> Result<Vec<Buffer>> {
     let context = captured.context;
-    let graphs = {
+    let claims = {
         let _choosing = context.graph_addresses.lock();
         drop(captured);
-        let mut detours = Vec::new();
-        let spans = spans(allocations).into_iter();
-        spans
-            .map(|span| Ok((claim(context, &span, &mut detours)?, span)))
-            .collect::<Result<Vec<_>>>()?
+        let claims = spans(allocations)
+            .into_iter()
+            .map(|span| claim(context, &span));
+        claims.collect::<Result<Vec<_>>>()?
     };
     let queue = Queue::new(context)?;
-    graphs
+    claims
         .into_iter()
-        .map(|(graph, span)| allocate(graph, &span, &queue))
+        .map(|(graph, range)| allocate(graph, &range, &queue))
         .collect()
 }
 
@@ -58,14 +57,13 @@ fn spans(mut allocations: Vec<Range<u64>>) -> Vec<Range<u64>> {
     allocations
 }
 
-/// A graph whose one node allocates `span`. Tries that land below it stay in `detours`, to keep
-/// those ranges from being chosen again.
-fn claim(
-    context: &'static Context,
-    span: &Range<u64>,
-    detours: &mut Vec<OwnedGraph>,
-) -> Result<OwnedGraph> {
-    let bytes = span.end - span.start;
+/// A graph whose one node allocates a range that covers `span`, and that range.
+///
+/// The driver chooses the start of some free range. A try that misses the span is kept meanwhile, so
+/// that its range is not chosen again; one that reaches only part of the way in is made longer.
+fn claim(context: &'static Context, span: &Range<u64>) -> Result<(OwnedGraph, Range<u64>)> {
+    let needed = span.end - span.start;
+    let (mut bytes, mut detours) = (needed, Vec::new());
     for _ in 0..MOST_DETOURS {
         let (mut graph, mut node) = (
             OwnedGraph::new(context)?,
@@ -73,20 +71,23 @@ fn claim(
         );
         // SAFETY: the description points to nothing.
         unsafe { graph.add_root(&mut node) }?;
-        match node.allocated_address() {
-            address if address == span.start => return Ok(graph),
-            address if address + bytes <= span.start => detours.push(graph),
-            _ => break,
+        let range = node.allocated_address()..node.allocated_address() + bytes;
+        if !range.contains(&span.start) {
+            detours.push(graph);
+        } else if range.end < span.end {
+            bytes = span.end - range.start;
+        } else {
+            return Ok((graph, range));
         }
     }
     Err(Error::Unsupported(format!(
-        "the captured calls allocate {bytes} bytes whose address the driver did not give out again; \
+        "the captured calls allocate {needed} bytes whose address the driver did not give out again; \
          allocate them beforehand, as a workspace"
     )))
 }
 
-fn allocate(mut graph: OwnedGraph, span: &Range<u64>, queue: &Queue) -> Result<Buffer> {
-    let (context, address) = (graph.context, span.start);
+fn allocate(mut graph: OwnedGraph, range: &Range<u64>, queue: &Queue) -> Result<Buffer> {
+    let (context, address) = (graph.context, range.start);
     let exec = graph.instantiate(&mut Default::default())?;
     // SAFETY: the graph only allocates.
     unsafe { context.enter()?.cuGraphLaunch(exec.raw(), queue.raw()) }?;
@@ -104,7 +105,7 @@ fn allocate(mut graph: OwnedGraph, span: &Range<u64>, queue: &Queue) -> Result<B
     let buffer = Buffer::with_storage(
         context.info.id,
         MemoryKind::Device,
-        span.end - span.start,
+        range.end - range.start,
         storage,
     );
     buffer

@@ -17,7 +17,8 @@ use crate::graph::{Node, OwnedGraph};
 use crate::memory::placed_address;
 
 /// What imported nodes keep alive.
-pub(super) struct Kept {
+#[derive(Default)]
+pub(crate) struct Kept {
     /// Libraries hang state of their own on the graph that they were captured into.
     _captured: Option<OwnedGraph>,
     views: Vec<View>,
@@ -31,7 +32,7 @@ pub(super) fn import(mut graph: OwnedGraph, uses: &[View]) -> Result<Imported> {
         let op = ForeignGraph::op(
             graph,
             contents,
-            &Arc::new(Kept {
+            Arc::new(Kept {
                 _captured: None,
                 views,
             }),
@@ -201,7 +202,11 @@ impl Importer {
         let mut graph = OwnedGraph::new(self.context)?;
         // SAFETY: the driver has accepted this description once, and its memory outlives the nodes.
         unsafe { graph.add_root(&mut as_captured) }?;
-        Ok(ForeignGraph::op(graph, Contents::Plain, &self.kept))
+        Ok(ForeignGraph::op(
+            graph,
+            Contents::Plain,
+            Arc::clone(&self.kept),
+        ))
     }
 
     /// The view of these bytes, if one of the known views holds them all.

@@ -19,6 +19,8 @@ use crate::error::reword;
 use crate::graph::OwnedGraph;
 use crate::queue::create_stream;
 
+#[cfg(test)]
+pub(crate) use foreign::Contents;
 pub(crate) use foreign::ForeignGraph;
 
 /// A capture, read back.

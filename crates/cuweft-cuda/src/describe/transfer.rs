@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use cuweft_backend::Result;
 use cuweft_ir::{Copy, Fill, MemoryKind, Side, View};
 
 use super::Locate;
@@ -45,13 +46,17 @@ impl End {
     }
 }
 
-pub(crate) fn copy(copy: &Copy, address_of: Locate<'_>) -> CUDA_MEMCPY3D {
+pub(crate) fn copy(copy: &Copy, address_of: Locate<'_>) -> Result<CUDA_MEMCPY3D> {
     let (to, from) = (
         End::of(&copy.to, address_of),
         End::of(&copy.from, address_of),
     );
-    match &copy.strided {
-        Some(strided) => copy_box(to, from, strided.extent, Some([strided.to, strided.from])),
+    Ok(match &copy.strided {
+        Some(strided) => {
+            Array::check_side(&copy.to, &strided.to)?;
+            Array::check_side(&copy.from, &strided.from)?;
+            copy_box(to, from, strided.extent, Some([strided.to, strided.from]))
+        }
         None => {
             // A pitch has a limit that a length has not, so none is given.
             let unpitched = Side {
@@ -61,7 +66,7 @@ pub(crate) fn copy(copy: &Copy, address_of: Locate<'_>) -> CUDA_MEMCPY3D {
             };
             copy_box(to, from, [copy.from.bytes, 1, 1], Some([unpitched; 2]))
         }
-    }
+    })
 }
 
 /// `sides` places the box in the destination and the source; without them, it is all of both.

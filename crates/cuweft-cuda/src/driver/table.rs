@@ -20,7 +20,6 @@ function_table! {
         dev: CUdevice,
     ) -> CUresult;
     pub fn cuDevicePrimaryCtxRetain(pctx: *mut CUcontext, dev: CUdevice) -> CUresult;
-    pub fn cuDevicePrimaryCtxRelease_v2(dev: CUdevice) -> CUresult;
     pub fn cuCtxSetCurrent(ctx: CUcontext) -> CUresult;
     pub fn cuCtxGetCurrent(pctx: *mut CUcontext) -> CUresult;
     pub fn cuCtxSynchronize() -> CUresult;
@@ -38,12 +37,6 @@ function_table! {
         hmod: CUmodule,
         name: *const ::core::ffi::c_char,
     ) -> CUresult;
-    pub fn cuModuleGetFunctionCount(count: *mut ::core::ffi::c_uint, mod_: CUmodule) -> CUresult;
-    pub fn cuModuleEnumerateFunctions(
-        functions: *mut CUfunction,
-        numFunctions: ::core::ffi::c_uint,
-        mod_: CUmodule,
-    ) -> CUresult;
     pub fn cuModuleGetGlobal_v2(
         dptr: *mut CUdeviceptr,
         bytes: *mut usize,
@@ -51,9 +44,13 @@ function_table! {
         name: *const ::core::ffi::c_char,
     ) -> CUresult;
     pub fn cuKernelGetFunction(pFunc: *mut CUfunction, kernel: CUkernel) -> CUresult;
-    pub fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> CUresult;
     pub fn cuMemAlloc_v2(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult;
     pub fn cuMemFree_v2(dptr: CUdeviceptr) -> CUresult;
+    pub fn cuMemGetAddressRange_v2(
+        pbase: *mut CUdeviceptr,
+        psize: *mut usize,
+        dptr: CUdeviceptr,
+    ) -> CUresult;
     pub fn cuMemFreeHost(p: *mut ::core::ffi::c_void) -> CUresult;
     pub fn cuMemHostAlloc(
         pp: *mut *mut ::core::ffi::c_void,
@@ -131,33 +128,43 @@ function_table! {
         pHandle: *mut CUarray,
         pAllocateArray: *const CUDA_ARRAY3D_DESCRIPTOR,
     ) -> CUresult;
-    pub fn cuMemFreeAsync(dptr: CUdeviceptr, hStream: CUstream) -> CUresult;
-    pub fn cuMemAllocAsync(dptr: *mut CUdeviceptr, bytesize: usize, hStream: CUstream) -> CUresult;
-    pub fn cuMemPoolTrimTo(pool: CUmemoryPool, minBytesToKeep: usize) -> CUresult;
-    pub fn cuMemPoolSetAttribute(
-        pool: CUmemoryPool,
-        attr: CUmemPool_attribute,
-        value: *mut ::core::ffi::c_void,
+    pub fn cuMemAddressReserve(
+        ptr: *mut CUdeviceptr,
+        size: usize,
+        alignment: usize,
+        addr: CUdeviceptr,
+        flags: ::core::ffi::c_ulonglong,
     ) -> CUresult;
-    pub fn cuMemPoolSetAccess(
-        pool: CUmemoryPool,
-        map: *const CUmemAccessDesc,
+    pub fn cuMemAddressFree(ptr: CUdeviceptr, size: usize) -> CUresult;
+    pub fn cuMemCreate(
+        handle: *mut CUmemGenericAllocationHandle,
+        size: usize,
+        prop: *const CUmemAllocationProp,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult;
+    pub fn cuMemRelease(handle: CUmemGenericAllocationHandle) -> CUresult;
+    pub fn cuMemMap(
+        ptr: CUdeviceptr,
+        size: usize,
+        offset: usize,
+        handle: CUmemGenericAllocationHandle,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult;
+    pub fn cuMemUnmap(ptr: CUdeviceptr, size: usize) -> CUresult;
+    pub fn cuMemSetAccess(
+        ptr: CUdeviceptr,
+        size: usize,
+        desc: *const CUmemAccessDesc,
         count: usize,
     ) -> CUresult;
-    pub fn cuMemPoolCreate(pool: *mut CUmemoryPool, poolProps: *const CUmemPoolProps) -> CUresult;
-    pub fn cuMemPoolDestroy(pool: CUmemoryPool) -> CUresult;
-    pub fn cuMemAllocFromPoolAsync(
-        dptr: *mut CUdeviceptr,
-        bytesize: usize,
-        pool: CUmemoryPool,
-        hStream: CUstream,
+    pub fn cuMemGetAllocationGranularity(
+        granularity: *mut usize,
+        prop: *const CUmemAllocationProp,
+        option: CUmemAllocationGranularity_flags,
     ) -> CUresult;
+    pub fn cuMemFreeAsync(dptr: CUdeviceptr, hStream: CUstream) -> CUresult;
+    pub fn cuMemAllocAsync(dptr: *mut CUdeviceptr, bytesize: usize, hStream: CUstream) -> CUresult;
     pub fn cuStreamCreate(phStream: *mut CUstream, Flags: ::core::ffi::c_uint) -> CUresult;
-    pub fn cuStreamCreateWithPriority(
-        phStream: *mut CUstream,
-        flags: ::core::ffi::c_uint,
-        priority: ::core::ffi::c_int,
-    ) -> CUresult;
     pub fn cuStreamWaitEvent(
         hStream: CUstream,
         hEvent: CUevent,
@@ -211,7 +218,6 @@ function_table! {
         attrib: CUfunction_attribute,
         value: ::core::ffi::c_int,
     ) -> CUresult;
-    pub fn cuFuncSetCacheConfig(hfunc: CUfunction, config: CUfunc_cache) -> CUresult;
     pub fn cuFuncGetName(name: *mut *const ::core::ffi::c_char, hfunc: CUfunction) -> CUresult;
     pub fn cuFuncGetParamInfo(
         func: CUfunction,
@@ -264,12 +270,10 @@ function_table! {
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_MEMSET_NODE_PARAMS,
     ) -> CUresult;
-    pub fn cuGraphChildGraphNodeGetGraph(hNode: CUgraphNode, phGraph: *mut CUgraph) -> CUresult;
     pub fn cuGraphMemAllocNodeGetParams(
         hNode: CUgraphNode,
         params_out: *mut CUDA_MEM_ALLOC_NODE_PARAMS,
     ) -> CUresult;
-    pub fn cuGraphMemFreeNodeGetParams(hNode: CUgraphNode, dptr_out: *mut CUdeviceptr) -> CUresult;
     pub fn cuDeviceGraphMemTrim(device: CUdevice) -> CUresult;
     pub fn cuDeviceGetGraphMemAttribute(
         device: CUdevice,
@@ -281,7 +285,6 @@ function_table! {
         attr: CUgraphMem_attribute,
         value: *mut ::core::ffi::c_void,
     ) -> CUresult;
-    pub fn cuGraphClone(phGraphClone: *mut CUgraph, originalGraph: CUgraph) -> CUresult;
     pub fn cuGraphNodeGetType(hNode: CUgraphNode, type_: *mut CUgraphNodeType) -> CUresult;
     pub fn cuGraphGetNodes(
         hGraph: CUgraph,
@@ -295,13 +298,6 @@ function_table! {
         edgeData: *mut CUgraphEdgeData,
         numEdges: *mut usize,
     ) -> CUresult;
-    pub fn cuGraphAddDependencies_v2(
-        hGraph: CUgraph,
-        from: *const CUgraphNode,
-        to: *const CUgraphNode,
-        edgeData: *const CUgraphEdgeData,
-        numDependencies: usize,
-    ) -> CUresult;
     pub fn cuGraphInstantiateWithFlags(
         phGraphExec: *mut CUgraphExec,
         hGraph: CUgraph,
@@ -312,7 +308,6 @@ function_table! {
         hGraph: CUgraph,
         instantiateParams: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
     ) -> CUresult;
-    pub fn cuGraphExecGetFlags(hGraphExec: CUgraphExec, flags: *mut cuuint64_t) -> CUresult;
     pub fn cuGraphExecKernelNodeSetParams_v2(
         hGraphExec: CUgraphExec,
         hNode: CUgraphNode,
@@ -323,20 +318,10 @@ function_table! {
         hNode: CUgraphNode,
         isEnabled: ::core::ffi::c_uint,
     ) -> CUresult;
-    pub fn cuGraphNodeGetEnabled(
-        hGraphExec: CUgraphExec,
-        hNode: CUgraphNode,
-        isEnabled: *mut ::core::ffi::c_uint,
-    ) -> CUresult;
     pub fn cuGraphUpload(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult;
     pub fn cuGraphLaunch(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult;
     pub fn cuGraphExecDestroy(hGraphExec: CUgraphExec) -> CUresult;
     pub fn cuGraphDestroy(hGraph: CUgraph) -> CUresult;
-    pub fn cuGraphExecUpdate_v2(
-        hGraphExec: CUgraphExec,
-        hGraph: CUgraph,
-        resultInfo: *mut CUgraphExecUpdateResultInfo,
-    ) -> CUresult;
     pub fn cuGraphKernelNodeGetAttribute(
         hNode: CUgraphNode,
         attr: CUkernelNodeAttrID,

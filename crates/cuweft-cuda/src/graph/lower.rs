@@ -1,5 +1,6 @@
 //! From a plan to a graph of the driver's, in one pass in topological order.
 
+use std::cell::OnceCell;
 use std::ptr;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use cuweft_ir::{
     Addresses, BodyId, Buffer, Condition, Conditional, ConditionalKind, EdgeKind, Launch,
     MemoryKind, NodeId, Op, Storage, Test, View,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::node::edge_data;
@@ -22,7 +23,7 @@ use crate::driver::sys::{
     CUgraphConditionalNodeType as Form, CUgraphEdgeData, CUgraphNode, CUgraphNode_st,
 };
 use crate::driver::{Driver, output};
-use crate::memory::{Allocation, peer_access};
+use crate::memory::{Allocation, access_for};
 use crate::module::Function;
 use crate::{Device, Event, Version};
 
@@ -42,7 +43,8 @@ pub struct LoweredGraph {
 pub(super) enum GraphBuffer {
     /// The address of a memory node.
     Node(u64),
-    /// Memory nodes give only device memory, so other kinds are allocated with the graph.
+    /// Allocated with the graph, since memory nodes give only device memory, and none that batch
+    /// memory operations accept.
     Reserved(Arc<Allocation>),
 }
 
@@ -75,13 +77,14 @@ impl LoweredGraph {
         };
         let (driver, root) = (device.context.enter()?, lowered.raw());
         let bypassed = flags.device_launch.then(FxHashMap::default);
-        let (inputs, edges) = Default::default();
+        let (signalled, inputs, edges) = Default::default();
         Lowering {
             lowered: &mut lowered,
             driver: &driver,
             plan,
             addresses,
             bypassed,
+            signalled,
             inputs,
             edges,
         }
@@ -131,7 +134,7 @@ impl LoweredGraph {
                     &scratch.kernel(launch, &locate, &|condition| conditions[&condition.id()])?,
                 )
             }
-            Op::Copy(copy) => Node::copy(&describe::copy(copy, &locate), context.raw()),
+            Op::Copy(copy) => Node::copy(&describe::copy(copy, &locate)?, context.raw()),
             Op::Fill(fill) => Node::fill(&describe::fill(fill, &locate), context.raw()),
             Op::Host(host) => Node::host(host_calls.push_mut(HostCall::new(host, &locate)).node()),
             Op::RecordEvent(event) => Node::record_event(Event::raw_of(event)),
@@ -166,6 +169,8 @@ struct Lowering<'a> {
     addresses: &'a Addresses,
     /// A graph that kernels launch may have no empty nodes. There, each one's inputs stand in for it.
     bypassed: Option<FxHashMap<NodeId, SmallVec<[CUgraphNode; 2]>>>,
+    /// The ids of the buffers that batch memory operations use, found on first need.
+    signalled: OnceCell<FxHashSet<u64>>,
     /// What the next node follows.
     inputs: Vec<CUgraphNode>,
     /// The data of each input; empty if all are ordinary.
@@ -280,14 +285,30 @@ impl Lowering<'_> {
         Ok(node)
     }
 
+    fn suits_a_memory_node(&self, buffer: &Buffer) -> bool {
+        let signalled = self.signalled.get_or_init(|| {
+            let mut ids = FxHashSet::default();
+            for (_, node) in self
+                .plan
+                .nodes()
+                .filter(|(_, node)| matches!(node.op, Op::MemoryOps(_)))
+            {
+                node.op
+                    .for_each_view(|word, _| _ = ids.insert(word.buffer.id()));
+            }
+            ids
+        });
+        buffer.kind == MemoryKind::Device && !signalled.contains(&buffer.id())
+    }
+
     fn alloc(&mut self, buffer: &Buffer, graph: CUgraph) -> Result<CUgraphNode> {
         let context = self.lowered.graph.context.of(Some(buffer.device))?;
         let peers = match &buffer.storage {
             Storage::Graph { peers, .. } => peers.as_slice(),
             Storage::Fixed(_) => &[],
         };
-        let (node, memory) = if buffer.kind == MemoryKind::Device {
-            let peers = peer_access(context, peers)?;
+        let (node, memory) = if self.suits_a_memory_node(buffer) {
+            let peers = access_for(context, peers)?;
             let mut description = Node::alloc(context.device, buffer.bytes, &peers);
             let _choosing = context.graph_addresses.lock();
             (

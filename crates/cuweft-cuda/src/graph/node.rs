@@ -10,8 +10,9 @@ use crate::driver::sys::{
     CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS_v2, CUcontext, CUdevice, CUevent, CUgraph,
     CUgraphChildGraphNodeOwnership, CUgraphDependencyType, CUgraphEdgeData, CUgraphNodeParams,
     CUgraphNodeParams_st__bindgen_ty_1 as Payload, CUgraphNodeType as Type, CUmemAccessDesc,
+    CUmemAllocationType,
 };
-use crate::memory::pool_properties;
+use crate::memory::location;
 
 /// A node's description. The driver wants every unused byte zero, so a payload with padding is
 /// written field by field rather than copied.
@@ -112,7 +113,8 @@ impl Node {
 
     pub(crate) fn alloc(device: CUdevice, bytes: u64, peers: &[CUmemAccessDesc]) -> Self {
         Self::new(Type::CU_GRAPH_NODE_TYPE_MEM_ALLOC, |to| {
-            to.alloc.poolProps = pool_properties(device);
+            to.alloc.poolProps.allocType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            to.alloc.poolProps.location = location(device);
             to.alloc.accessDescs = super::first(peers);
             to.alloc.accessDescCount = peers.len();
             to.alloc.bytesize = bytes as usize;

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use cuweft_backend::{Error, Memory, Purpose, Result, native};
-use cuweft_ir::{MemoryKind, View};
+use cuweft_ir::{MemoryKind, Side, View};
 
 use super::{Allocation, Leftover, make_room, run_aside};
 use crate::Device;
@@ -146,9 +146,23 @@ impl Array {
     pub(super) fn whole(view: &View) -> Result<Option<&Self>> {
         match Self::behind(view) {
             Some(_) if view.bytes != view.buffer.bytes => Err(Error::Unsupported(format!(
-                "{view} is a part of an array, which only a strided copy can reach"
+                "{view} is a part of an array, which is used only whole"
             ))),
             array => Ok(array),
+        }
+    }
+
+    /// The driver knows an array's layout and ignores any other, so a copy that gives one is refused.
+    pub(crate) fn check_side(view: &View, side: &Side) -> Result<()> {
+        match Self::whole(view)? {
+            Some(&Self {
+                extent: [pitch, rows, _],
+                ..
+            }) if (pitch, rows) != (side.pitch, side.rows) => Err(Error::Unsupported(format!(
+                "{} is an array of {rows} rows of {pitch} bytes, but the copy takes it for {} rows of {}",
+                view.buffer, side.rows, side.pitch
+            ))),
+            _ => Ok(()),
         }
     }
 

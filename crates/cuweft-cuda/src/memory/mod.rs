@@ -1,10 +1,12 @@
 //! Device, pinned and managed memory, and arrays.
 //!
-//! Freeing never waits for the device. Device memory comes from a pool, whose frees do not wait;
-//! what the driver would wait for goes to [`leftovers`].
+//! Freeing never waits for the device. Large device memory is a [`mapping`], which goes at once;
+//! what the driver would wait for goes to [`leftovers`]. The driver's pools would be simpler, but
+//! batch memory operations refuse their memory.
 
 mod array;
 mod leftovers;
+mod mapping;
 mod texture;
 
 use std::ptr::{self, NonNull};
@@ -12,12 +14,11 @@ use std::ptr::{self, NonNull};
 use cuweft_backend::{Memory, Purpose, Result};
 use cuweft_ir::{DeviceId, MemoryKind, View};
 
-use crate::context::{Context, Handle, attribute};
+use crate::context::{Context, Handle};
 use crate::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUdevice, CUdevice_attribute as Attribute,
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationType, CUmemAttach_flags, CUmemLocation,
-    CUmemLocationType, CUmemPool_attribute, CUmemPoolHandle_st, CUmemPoolProps, CUstream,
-    CUstream_st,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAttach_flags, CUmemLocation, CUmemLocationType,
+    CUstream, CUstream_st,
 };
 use crate::driver::{self, Driver, output};
 use crate::queue::create_stream;
@@ -25,77 +26,50 @@ use crate::queue::create_stream;
 pub(crate) use array::Array;
 pub use array::{ArrayShape, Channel, TexelFormat};
 use leftovers::Leftovers;
-pub(crate) use leftovers::{Leftover, make_room};
+pub(crate) use leftovers::{Leftover, destroy_if_idle, make_room};
+use mapping::Mapping;
 pub use texture::{Addressing, Filter, Sampling, Texture};
 
-/// Freed memory that a pool keeps for the next allocation rather than giving it back.
-const POOL_SLACK_BYTES: u64 = 64 << 20;
+/// From this size on, rounding up to whole pages wastes little.
+const LEAST_MAPPED_BYTES: u64 = 8 << 20;
 
 /// What one device allocates with.
 pub(crate) struct Heap {
-    /// Carries allocations, and the host's reads and writes, apart from the user's work.
+    /// Carries zeroing, and the host's reads and writes, apart from the user's work.
     stream: Handle<CUstream_st>,
-    /// `None` on the few devices without pools.
-    pool: Option<Handle<CUmemPoolHandle_st>>,
     pub(crate) leftovers: Leftovers,
 }
 
 impl Heap {
     /// The device's context is current.
-    pub(crate) fn new(driver: &Driver, device: CUdevice) -> Result<Self> {
-        let has_pools = attribute(
-            driver,
-            device,
-            Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-        )? != 0;
-        let pool = has_pools.then(|| create_pool(driver, device)).transpose()?;
+    pub(crate) fn new(driver: &Driver) -> Result<Self> {
         Ok(Self {
             stream: create_stream(driver)?,
-            pool,
             leftovers: Leftovers::default(),
         })
     }
 }
 
-fn create_pool(driver: &Driver, device: CUdevice) -> Result<Handle<CUmemPoolHandle_st>> {
-    let (properties, mut slack) = (pool_properties(device), POOL_SLACK_BYTES);
-    let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: the pointers are valid for the calls, and the threshold is a 64-bit number.
-    unsafe {
-        let pool = output(|pool| driver.cuMemPoolCreate(pool, &properties))?;
-        driver.cuMemPoolSetAttribute(pool, threshold, (&raw mut slack).cast())?;
-        Ok(Handle(pool))
-    }
-}
-
-fn location(device: CUdevice) -> CUmemLocation {
+pub(crate) fn location(device: CUdevice) -> CUmemLocation {
     CUmemLocation {
         type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
         id: device,
     }
 }
 
-/// Ordinary memory of one device, for a pool or a memory node.
-pub(crate) fn pool_properties(device: CUdevice) -> CUmemPoolProps {
-    CUmemPoolProps {
-        allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(device),
-        ..Default::default()
-    }
-}
-
-pub(crate) fn peer_access(
+/// Leave for these devices to read and write.
+pub(crate) fn access_for(
     context: &'static Context,
-    peers: &[DeviceId],
+    devices: &[DeviceId],
 ) -> Result<Vec<CUmemAccessDesc>> {
     let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let access = |&peer| {
+    let access = |&id| {
         Ok(CUmemAccessDesc {
-            location: location(context.of(Some(peer))?.device),
+            location: location(context.of(Some(id))?.device),
             flags,
         })
     };
-    peers.iter().map(access).collect()
+    devices.iter().map(access).collect()
 }
 
 /// Submits work to the heap's stream and waits for it.
@@ -116,6 +90,7 @@ pub(crate) struct Allocation {
     address: u64,
     bytes: u64,
     kind: MemoryKind,
+    mapping: Option<Mapping>,
 }
 
 impl Allocation {
@@ -133,21 +108,27 @@ impl Allocation {
                 concurrent,
             )?;
         }
-        let address = match context.heap.leftovers.reuse(kind, bytes) {
+        let mapping = match (kind, purpose) {
+            (MemoryKind::Device, Purpose::Buffer) => mapping_if_better(context, bytes, &[])?,
+            (MemoryKind::Device, Purpose::Graph { peers }) => {
+                mapping_if_better(context, bytes, peers)?
+            }
+            _ => None,
+        };
+        let at_hand = mapping.as_ref().map(|mapping| mapping.address);
+        let address = match at_hand.or_else(|| context.heap.leftovers.reuse(kind, bytes)) {
             Some(address) => address,
-            None => make_room(context, |driver| {
-                obtain(context, driver, bytes as usize, kind)
-            })?,
+            None => make_room(context, |driver| obtain(driver, bytes as usize, kind))?,
         };
         let allocation = Self {
             context,
             address,
             bytes,
             kind,
+            mapping,
         };
-        match purpose {
-            Purpose::Buffer => allocation.zero()?,
-            Purpose::Graph { peers } => allocation.share_with(peers)?,
+        if purpose == Purpose::Buffer {
+            allocation.zero()?;
         }
         Ok(allocation)
     }
@@ -164,59 +145,39 @@ impl Allocation {
             driver.cuMemsetD8Async(self.address, 0, bytes, stream)
         })
     }
-
-    /// Also waits for the pool, so that the memory is ready for every queue.
-    fn share_with(&self, peers: &[DeviceId]) -> Result<()> {
-        if self.kind == MemoryKind::Device && !peers.is_empty() {
-            let feature = "memory pools, which sharing a buffer with another GPU needs";
-            self.context.require(
-                feature,
-                Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-            )?;
-        }
-        let access = peer_access(self.context, peers)?;
-        run_aside(self.context, |driver, _| match self.pool() {
-            // SAFETY: the list has that length.
-            Some(pool) if !access.is_empty() => unsafe {
-                driver.cuMemPoolSetAccess(pool.0, access.as_ptr(), access.len())
-            },
-            _ => Ok(()),
-        })
-    }
-
-    fn pool(&self) -> Option<&Handle<CUmemPoolHandle_st>> {
-        self.context
-            .heap
-            .pool
-            .as_ref()
-            .filter(|_| self.kind == MemoryKind::Device)
-    }
 }
 
-fn obtain(
-    context: &Context,
-    driver: &Driver,
-    bytes: usize,
-    kind: MemoryKind,
-) -> Result<u64, driver::Error> {
-    let Heap { stream, pool, .. } = &context.heap;
-    // SAFETY: the pointers are valid for the calls, and the pool and stream live as long as the context.
+/// A mapping, if the memory is large or other devices must reach it.
+fn mapping_if_better(
+    context: &'static Context,
+    bytes: u64,
+    peers: &[DeviceId],
+) -> Result<Option<Mapping>> {
+    let can_map = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+    if !peers.is_empty() {
+        context.require("sharing a buffer with another GPU", can_map)?;
+    } else if bytes < LEAST_MAPPED_BYTES || context.attribute(can_map)? == 0 {
+        return Ok(None);
+    }
+    let access = access_for(context, &[&[context.info.id], peers].concat())?;
+    Mapping::new(context, bytes, &access).map(Some)
+}
+
+fn obtain(driver: &Driver, bytes: usize, kind: MemoryKind) -> Result<u64, driver::Error> {
+    // SAFETY: the pointers are valid for the calls.
     unsafe {
-        match (kind, pool) {
-            (MemoryKind::Device, Some(pool)) => {
-                output(|address| driver.cuMemAllocFromPoolAsync(address, bytes, pool.0, stream.0))
-            }
-            (MemoryKind::Device, None) => output(|address| driver.cuMemAlloc_v2(address, bytes)),
-            (MemoryKind::Pinned, _) => {
+        match kind {
+            MemoryKind::Device => output(|address| driver.cuMemAlloc_v2(address, bytes)),
+            MemoryKind::Pinned => {
                 let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
                 output(|pointer| driver.cuMemHostAlloc(pointer, bytes, flags))
                     .map(|pointer| pointer as u64)
             }
-            (MemoryKind::Managed, _) => {
+            MemoryKind::Managed => {
                 let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0;
                 output(|address| driver.cuMemAllocManaged(address, bytes, flags))
             }
-            (MemoryKind::Array, _) => unreachable!("an array is not linear memory"),
+            MemoryKind::Array => unreachable!("an array is not linear memory"),
         }
     }
 }
@@ -237,20 +198,12 @@ impl Memory for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let &mut Self {
-            context,
-            address,
-            bytes,
-            kind,
-        } = self;
-        if self.pool().is_none() {
-            return context
+        if self.mapping.is_none() {
+            self.context
                 .heap
                 .leftovers
-                .push(Leftover::Memory { address, kind }, bytes);
+                .push_memory(self.kind, self.bytes, self.address);
         }
-        // SAFETY: no work uses the memory.
-        context.destroy(|driver| unsafe { driver.cuMemFreeAsync(address, context.heap.stream.0) });
     }
 }
 
@@ -289,20 +242,4 @@ pub(crate) unsafe fn write(context: &Context, to: &View, from: &[u8]) -> Result<
             ),
         }
     })
-}
-
-/// Gives back what has been freed and is still kept, as far as that takes no wait for the user's work.
-pub(crate) fn trim(context: &Context) -> Result<()> {
-    leftovers::destroy_if_idle(context)?;
-    trim_pool(context)
-}
-
-fn trim_pool(context: &Context) -> Result<()> {
-    // The pool counts a free only once the host has seen it finish.
-    run_aside(context, |_, _| Ok(()))?;
-    if let Some(pool) = &context.heap.pool {
-        // SAFETY: the pool lives as long as the context.
-        unsafe { context.enter()?.cuMemPoolTrimTo(pool.0, 0) }?;
-    }
-    Ok(())
 }

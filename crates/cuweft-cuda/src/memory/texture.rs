@@ -95,7 +95,7 @@ impl Sampling {
 pub struct Texture {
     context: &'static Context,
     raw: CUtexObject,
-    view: View,
+    _memory: View,
 }
 
 impl Device {
@@ -119,7 +119,7 @@ impl Device {
         Ok(Texture {
             context,
             raw,
-            view: view.clone(),
+            _memory: view.clone(),
         })
     }
 }
@@ -149,11 +149,6 @@ impl Texture {
     /// The word that a kernel receives.
     pub fn raw(&self) -> CUtexObject {
         self.raw
-    }
-
-    /// The memory that it reads.
-    pub fn view(&self) -> &View {
-        &self.view
     }
 }
 

@@ -14,6 +14,7 @@ use std::sync::LazyLock;
 use sys::{nvrtcProgram, nvrtcResult};
 pub use table::Table;
 
+use crate::Version;
 use crate::driver::output;
 
 type Api = Nvrtc;
@@ -159,6 +160,27 @@ impl Drop for Program<'_> {
     }
 }
 
+/// Lowers the `.version` that NVRTC stamped on `ptx` to the newest that a driver takes, given as in
+/// `12040`. A driver refuses a newer stamp whatever the code uses; this way it refuses only
+/// instructions that it lacks.
+pub fn restamp(ptx: String, driver_version: Option<u32>) -> String {
+    let Some(newest) = driver_version.map(|driver| Version::from_driver(driver).newest_ptx())
+    else {
+        return ptx;
+    };
+    let stamp = ptx
+        .lines()
+        .find_map(|line| line.strip_prefix(".version ")?.trim().split_once('.'));
+    match stamp.and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?))) {
+        Some((major, minor)) if (major, minor) > newest => ptx.replacen(
+            &format!(".version {major}.{minor}"),
+            &format!(".version {}.{}", newest.0, newest.1),
+            1,
+        ),
+        _ => ptx,
+    }
+}
+
 fn c_string(what: &'static str, text: &str) -> Result<CString, Error> {
     CString::new(text).map_err(|error| Error::Nul {
         what,
@@ -202,6 +224,15 @@ mod tests {
             .unwrap_err()
             .to_string();
         assert!(message.contains("--no-such-option"), "{message}");
+    }
+
+    #[test]
+    fn the_stamp_is_lowered_to_what_the_driver_takes_and_never_raised() {
+        let ptx = |version| format!("// NVRTC\n.version {version}\n.target sm_90\n");
+        assert_eq!(restamp(ptx("9.0"), Some(12040)), ptx("8.4"));
+        assert_eq!(restamp(ptx("9.0"), Some(12080)), ptx("8.7"));
+        assert_eq!(restamp(ptx("8.4"), Some(13000)), ptx("8.4"));
+        assert_eq!(restamp(ptx("9.0"), None), ptx("9.0"));
     }
 
     #[test]

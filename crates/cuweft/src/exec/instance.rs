@@ -18,8 +18,8 @@ use crate::error::{Error, Result};
 use crate::work::Failure;
 
 /// The executable comes first, so that it is destroyed before what it uses.
-pub(super) struct Instance {
-    pub(super) executable: Deferred<dyn Executable>,
+pub(super) struct Instance<E: ?Sized + Send + 'static = dyn Executable> {
+    pub(super) executable: Deferred<E>,
     /// Each planned node as the back end has it.
     lowered: Vec<Option<Arc<ir::Node>>>,
     pub(super) plan: Plan,
@@ -40,15 +40,16 @@ pub(super) struct Summary {
     unpinned: Vec<ir::Buffer>,
 }
 
-impl Instance {
-    pub(super) fn new(
+impl<E: ?Sized + Send> Instance<E> {
+    /// Plans a program, and has `lower` make the back end's form of it.
+    pub(super) fn lowered_by(
         program: &Program,
         device: &Device,
         options: &ExecOptions,
         failure: &Arc<Failure>,
         previous: Option<&Plan>,
+        lower: impl FnOnce(&Verified, &Addresses, ExecFlags) -> backend::Result<Box<E>>,
     ) -> Result<Self> {
-        let backend = device.backend()?;
         let expanded = expand(&program.graph, &program.outputs, device.id().kind, failure)?;
         if options.device_launch {
             verify::device_launchable(&expanded)?;
@@ -71,22 +72,20 @@ impl Instance {
             device_launch: options.device_launch,
             node_priorities: options.node_priorities,
         };
-        let executable = backend
-            .instantiate(plan.graph(), &addresses, flags)
-            .map_err(|error| match error {
-                backend::Error::AtNode(planned, error) => {
-                    let written = plan
-                        .origins(planned)
-                        .first()
-                        .map(|&id| expanded.name_of(id));
-                    let node = Box::new(written.unwrap_or_else(|| plan.graph().name_of(planned)));
-                    Error::DeviceAt {
-                        node,
-                        error: *error,
-                    }
+        let executable = lower(plan.graph(), &addresses, flags).map_err(|error| match error {
+            backend::Error::AtNode(planned, error) => {
+                let written = plan
+                    .origins(planned)
+                    .first()
+                    .map(|&id| expanded.name_of(id));
+                let node = Box::new(written.unwrap_or_else(|| plan.graph().name_of(planned)));
+                Error::DeviceAt {
+                    node,
+                    error: *error,
                 }
-                other => other.into(),
-            })?;
+            }
+            other => other.into(),
+        })?;
         let mut lowered = vec![None; plan.graph().node_slots()];
         for (id, _) in plan.graph().nodes() {
             lowered[id.index()] = Some(Arc::clone(plan.graph().shared(id)));
@@ -100,6 +99,26 @@ impl Instance {
             arenas,
             summary,
         })
+    }
+}
+
+impl Instance {
+    pub(super) fn new(
+        program: &Program,
+        device: &Device,
+        options: &ExecOptions,
+        failure: &Arc<Failure>,
+        previous: Option<&Plan>,
+    ) -> Result<Self> {
+        let backend = device.backend()?;
+        Self::lowered_by(
+            program,
+            device,
+            options,
+            failure,
+            previous,
+            |plan, addresses, flags| backend.instantiate(plan, addresses, flags),
+        )
     }
 
     /// The bytes that its arenas hold.

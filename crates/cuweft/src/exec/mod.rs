@@ -3,6 +3,7 @@
 mod expand;
 mod inspect;
 mod instance;
+mod native;
 mod outputs;
 mod program;
 mod update;
@@ -23,6 +24,7 @@ use crate::{Checking, Device, Event, Graph, Launch, Ops, Statistics, Stream};
 
 pub use inspect::{ExecSnapshot, NodeSnapshot};
 use instance::Instance;
+pub use native::{DeviceGraph, Export};
 use outputs::Output;
 use program::Program;
 pub use update::{Edit, Refusal, Updated};

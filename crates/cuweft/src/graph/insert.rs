@@ -133,7 +133,11 @@ impl State {
         checked
     }
 
-    fn edges_from(&self, after: &[NodeId], start: EdgeKind) -> Result<SmallVec<[ir::Edge; 4]>> {
+    pub(super) fn edges_from(
+        &self,
+        after: &[NodeId],
+        start: EdgeKind,
+    ) -> Result<SmallVec<[ir::Edge; 4]>> {
         let mut edges = SmallVec::<[ir::Edge; 4]>::with_capacity(after.len());
         for &from in after {
             let source = self.ir.get(from).ok_or_else(|| {

@@ -5,6 +5,7 @@ mod insert;
 mod inspect;
 mod named;
 mod node;
+mod splice;
 
 use std::any::Any;
 use std::fmt;

@@ -156,6 +156,10 @@ impl Session {
 }
 
 impl Recording {
+    pub(crate) fn mode(&self) -> CaptureMode {
+        self.session.mode
+    }
+
     /// The path that the stream's work goes onto.
     pub(crate) fn path(self) -> Result<Path> {
         self.session.check_unspoiled()?;

@@ -82,6 +82,10 @@ impl Timeline {
         Ok(timeline)
     }
 
+    pub(crate) fn queue(&self) -> &dyn Queue {
+        &*self.queue
+    }
+
     /// Submits work. `enter` claims its memory and says what it must follow; if that is refused,
     /// nothing has happened. `run` then gives the work to the back end.
     pub(crate) fn submit(

@@ -6,6 +6,7 @@ mod kernel_call;
 mod params;
 mod shape;
 
+pub(crate) use args::Link;
 pub use args::{Arg, Element, IntoArgs};
 pub(crate) use host::{Failure, report_panics};
 pub use host::{HostCall, HostViews, Reads, Writes};

@@ -368,8 +368,24 @@ pub(crate) fn check(op: &Op) -> Result<(), Problem> {
             verify::launch_limits(launch, device.info())?;
             check_residency(launch)
         }
+        Op::MemoryOps(_) => check_words(op),
         _ => Ok(()),
     }
+}
+
+/// The driver's memory operations refuse what its memory nodes have allocated.
+fn check_words(batch: &Op) -> Result<(), Problem> {
+    let mut checked = Ok(());
+    batch.for_each_view(|word, _| {
+        if ordering::usage(&word.buffer).is_output() {
+            let (buffer, needed) = (
+                word.buffer.to_string(),
+                "an ordinary or a graph buffer, not an output",
+            );
+            checked = Err(Problem::WrongMemory { buffer, needed });
+        }
+    });
+    checked
 }
 
 fn check_residency(launch: &ir::Launch) -> Result<(), Problem> {

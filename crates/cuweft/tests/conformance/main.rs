@@ -2,11 +2,14 @@
 
 mod bad_input;
 mod capture;
+mod compiling;
 mod conditionals;
+mod cpu_limits;
 mod definition;
 mod devices;
 mod executable;
 mod fixture;
+mod gpu;
 mod graph_buffers;
 mod kernels;
 mod misuse;

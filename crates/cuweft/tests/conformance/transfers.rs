@@ -308,3 +308,20 @@ fn a_wait_on_memory_holds_a_graph_until_another_stream_writes() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn memory_operations_reach_large_and_graph_buffers_and_refuse_outputs() -> Result<()> {
+    check(|f| {
+        let write = |word: &cuweft::View<u32>, value| MemoryOp::Write {
+            word: word.as_bytes(),
+            value,
+        };
+        let (large, (graph, path)) = (f.device.buffer::<u32>(3 << 20)?, f.graph());
+        let (last, word) = (large.slice(large.len() - 1..)?, path.alloc::<u32>(1)?);
+        path.memory_ops([write(&last, 5), write(&word, 6)])?;
+        let output = f.run(&graph)?.take_output(&word)?;
+        assert_eq!((last.read()?, output.read()?), (vec![5], vec![6]));
+        refused(f.stream.memory_ops([write(&output, 7)]), &["not an output"]);
+        Ok(())
+    })
+}

@@ -1,0 +1,35 @@
+//! What only a GPU has. The CPU device refuses each of these by name.
+
+mod array;
+mod foreign;
+mod native;
+#[cfg(unix)]
+mod semaphore;
+mod texture;
+
+use std::any::Any;
+
+use cuweft_cuda::driver;
+
+use crate::error::{Error, Result};
+use crate::{Device, DeviceError};
+
+pub use array::{Array, Texel};
+pub use texture::Texture;
+
+impl Device {
+    /// The CUDA back end, which `feature` needs.
+    pub(crate) fn gpu(&self, feature: &str) -> Result<&'static cuweft_cuda::Device> {
+        let backend: &dyn Any = self.backend()?;
+        backend
+            .downcast_ref()
+            .ok_or_else(|| DeviceError::needs_gpu(feature).into())
+    }
+}
+
+/// Lets `?` pass on a failure of a raw call.
+impl From<driver::Error> for Error {
+    fn from(error: driver::Error) -> Self {
+        Self::Device(error.into())
+    }
+}
