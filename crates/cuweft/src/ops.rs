@@ -269,7 +269,8 @@ pub trait Ops: Target {
     /// # Safety
     /// The work keeps within `uses` and memory of its own. That memory, its kernels and its
     /// callbacks outlive it, and every graph and executable that it gets into; [`Graph::attach`] can
-    /// see to that. `calls` neither keeps or destroys the stream, nor begins or ends a capture on it.
+    /// see to that. No output among `uses` is ended meanwhile.
+    /// `calls` neither keeps or destroys the stream, nor begins or ends a capture on it.
     #[track_caller]
     unsafe fn foreign<R>(
         &self,

@@ -21,7 +21,7 @@ pub mod sys;
 mod table;
 
 use std::ffi::{CStr, c_char};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 pub use error::{Error, Failure};
 use sys::CUresult;
@@ -42,7 +42,6 @@ const LIBRARY: &str = if cfg!(windows) {
 pub struct Driver {
     table: Table,
     version: Version,
-    fault: OnceLock<Failure>,
 }
 
 impl Table {
@@ -77,7 +76,6 @@ impl Driver {
         let mut driver = Self {
             table,
             version: Version::MINIMUM,
-            fault: OnceLock::new(),
         };
         // SAFETY: the pointer is valid for the call, which may precede `cuInit`.
         let encoded = output(|version| unsafe { driver.cuDriverGetVersion(version) })?;
@@ -109,11 +107,6 @@ impl Driver {
         Ok(())
     }
 
-    /// The first failure that left CUDA unusable in this process, if there was one.
-    pub fn fault(&self) -> Option<&Failure> {
-        self.fault.get()
-    }
-
     /// Every call's outcome passes through here.
     #[inline]
     fn check(&self, call: &'static str, status: Option<CUresult>) -> Result<(), Error> {
@@ -129,16 +122,12 @@ impl Driver {
 
     #[cold]
     fn failure(&self, call: &'static str, code: CUresult) -> Error {
-        let failure = Failure {
+        Error::Call(Failure {
             call,
             code,
             name: describe(self.table.cuGetErrorName, code).unwrap_or("an unknown error"),
             meaning: describe(self.table.cuGetErrorString, code).unwrap_or("no description"),
-        };
-        if failure.is_sticky() {
-            self.fault.get_or_init(|| failure);
-        }
-        Error::Call(failure)
+        })
     }
 }
 
@@ -232,13 +221,11 @@ mod tests {
             synchronize(&driver)
                 .starts_with("cuCtxSynchronize failed with an unknown error (4321)")
         );
-        assert_eq!(driver.fault(), None);
     }
 
     #[test]
-    fn a_sticky_failure_is_remembered() {
+    fn a_sticky_failure_says_that_it_lasts() {
         let driver = driver(|table| table.cuCtxSynchronize = Some(fails::<700>)).unwrap();
         assert!(synchronize(&driver).ends_with("until the process restarts"));
-        assert_eq!(driver.fault().map(|fault| fault.code), Some(CUresult(700)));
     }
 }

@@ -33,6 +33,9 @@ impl Exec {
     /// [`ExecOptions::device_launch`].
     ///
     /// The host can then neither launch nor change it, since either would race with a kernel's launch.
+    ///
+    /// # Errors
+    /// It uses an [output](Self::take_output), which a relaunch or a free could end.
     #[track_caller]
     pub fn into_device_graph(mut self, stream: &Stream) -> Result<DeviceGraph> {
         self.device.gpu("launching a graph from a kernel")?;
@@ -49,7 +52,14 @@ impl Exec {
             ordering::for_each_use(&node.op, |buffer, _| buffers.push(buffer));
         }
         for buffer in buffers {
-            ordering::usage(buffer).check_not_ended(buffer)?;
+            if ordering::usage(buffer).is_output() {
+                let why =
+                    "is an output, which could end while a kernel launches the graph that uses it";
+                return Err(Error::Lifetime {
+                    buffer: buffer.to_string(),
+                    why,
+                });
+            }
             // The kernel that launches it reaches this memory without being given it.
             ordering::expose(buffer);
         }

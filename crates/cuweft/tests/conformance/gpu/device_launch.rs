@@ -69,6 +69,10 @@ fn only_an_executable_made_for_it_is_handed_to_kernels() -> Result<()> {
             f.exec(&graph)?.into_device_graph(&f.stream),
             &["device_launch"],
         );
+        let (producer, producing) = f.graph();
+        let made = producing.alloc_filled::<i32>(1, 0)?;
+        f.add(&path, &f.run(&producer)?.take_output(&made)?.view(), 1)?;
+        refused(for_kernels(f, &graph), &["is an output"]);
         Ok(())
     })
 }
