@@ -184,11 +184,7 @@ impl Function {
             arguments: match source {
                 // The optimizer reads arguments by the PTX's layout. Any layout suits the driver,
                 // which is given one pointer for each argument.
-                Some(source) => source
-                    .parameters()
-                    .iter()
-                    .map(|parameter| slot(parameter.offset, parameter.size))
-                    .collect(),
+                Some(source) => ArgumentSlot::of(source),
                 None => function.probe_arguments(&driver)?,
             },
             max_threads: attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
@@ -210,7 +206,11 @@ impl Function {
                 driver.cuFuncGetParamInfo(self.raw(), slots.len(), &mut offset, &mut bytes)
             };
             match unless(CUresult::CUDA_ERROR_INVALID_VALUE, found)? {
-                Some(()) => slots.push(slot(offset, bytes)),
+                Some(()) => slots.push(ArgumentSlot {
+                    offset: offset as u32,
+                    bytes: bytes as u32,
+                    number: None,
+                }),
                 None => return Ok(slots),
             }
         }
@@ -257,13 +257,6 @@ impl Function {
                 .enter()?
                 .cuFuncSetAttribute(self.raw(), which, value.cast_signed())
         }?)
-    }
-}
-
-fn slot(offset: usize, bytes: usize) -> ArgumentSlot {
-    ArgumentSlot {
-        offset: offset as u32,
-        bytes: bytes as u32,
     }
 }
 

@@ -96,9 +96,7 @@ fn twin_of(buffer: &Buffer) -> Option<Buffer> {
         pinned: OnceLock::new(),
     };
     let twin = Buffer::with_storage(buffer.device, buffer.kind, buffer.bytes, storage);
-    if let Some(name) = buffer.name.get() {
-        twin.name.get_or_init(|| name.clone());
-    }
+    twin.name_after(buffer);
     Some(twin)
 }
 

@@ -43,7 +43,7 @@ pub use order::Order;
 pub use placement::{Addresses, Arena};
 pub use resource::{
     ArgumentSlot, Buffer, BufferInfo, Callback, Condition, ConditionInfo, Event, Kernel,
-    KernelFacts, KernelInfo, MemoryKind, Module, ModuleInfo, Native, Object, ObjectInfo, Placed,
-    Resource, Semaphore, Storage, View, WeakResource,
+    KernelFacts, KernelInfo, MemoryKind, Module, ModuleInfo, Native, Number, Object, ObjectInfo,
+    Origin, Placed, Resource, Semaphore, Storage, View, WeakResource,
 };
 pub use transfer::{Copy, Fill, Rows, Side, Strided};

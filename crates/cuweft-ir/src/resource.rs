@@ -125,6 +125,23 @@ pub enum Storage {
     },
 }
 
+/// The call that made a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    /// The type of its elements.
+    pub element: &'static str,
+    /// Their number.
+    pub len: usize,
+    /// The line of the call.
+    pub site: &'static std::panic::Location<'static>,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}, made at {}", self.len, self.element, self.site)
+    }
+}
+
 /// The description of a [`Buffer`].
 pub struct BufferInfo {
     /// What reports call it.
@@ -137,6 +154,8 @@ pub struct BufferInfo {
     pub kind: MemoryKind,
     /// When it has memory.
     pub storage: Storage,
+    /// What it was made as, and where, for reports while it has no name.
+    pub origin: OnceLock<Origin>,
     /// The user-facing layer's record of who is using it, made on first use.
     pub usage: OnceLock<Native>,
 }
@@ -150,8 +169,15 @@ impl Buffer {
             device,
             kind,
             storage,
+            origin: OnceLock::new(),
             usage: OnceLock::new(),
         })
+    }
+
+    /// Has reports call it what they call `other`.
+    pub fn name_after(&self, other: &Buffer) {
+        other.name.get().map(|name| self.name.set(name.clone()));
+        other.origin.get().map(|origin| self.origin.set(*origin));
     }
 
     /// Its memory, unless that depends on the executable.
@@ -189,9 +215,10 @@ impl Buffer {
 
 impl fmt::Display for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.name.get() {
-            Some(name) => write!(f, "buffer {name:?}"),
-            None => write!(f, "buffer #{}", self.id()),
+        match (self.name.get(), self.origin.get()) {
+            (Some(name), _) => write!(f, "buffer {name:?}"),
+            (None, Some(origin)) => write!(f, "buffer #{} ({origin})", self.id()),
+            (None, None) => write!(f, "buffer #{}", self.id()),
         }
     }
 }
@@ -257,6 +284,49 @@ pub struct ArgumentSlot {
     pub offset: u32,
     /// Its size.
     pub bytes: u32,
+    /// The kind of number that the kernel declares it as, if it does and that is known.
+    pub number: Option<Number>,
+}
+
+/// A kind of number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Number {
+    /// An integer or an address.
+    Integer,
+    /// A floating-point number.
+    Float,
+}
+
+impl fmt::Display for Number {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Number::Integer => "an integer or a pointer",
+            Number::Float => "a float",
+        })
+    }
+}
+
+impl ArgumentSlot {
+    /// The arguments of a PTX kernel.
+    pub fn of(kernel: &cuweft_ptx::Function) -> Vec<Self> {
+        use cuweft_ptx::Type;
+        let slot = |(place, declared): (cuweft_ptx::Parameter, &cuweft_ptx::Variable)| Self {
+            offset: place.offset as u32,
+            bytes: place.size as u32,
+            number: match declared.ty {
+                _ if !declared.dims.is_empty() => None,
+                Type::F32 | Type::F64 => Some(Number::Float),
+                Type::U32 | Type::S32 | Type::U64 | Type::S64 => Some(Number::Integer),
+                _ => None,
+            },
+        };
+        kernel
+            .parameters()
+            .into_iter()
+            .zip(&kernel.params)
+            .map(slot)
+            .collect()
+    }
 }
 
 /// What a back end reports of a loaded kernel.

@@ -38,6 +38,7 @@
 //! | see what the optimizer did | [`Exec::explain`] |
 
 mod compile;
+mod cursor;
 mod device;
 mod error;
 mod event;
@@ -89,6 +90,6 @@ pub use registry::Registry;
 pub use stream::capture::{Capture, CaptureMode};
 pub use stream::{Launch, Stream};
 pub use work::{
-    Arg, Dims, Element, HostCall, HostViews, IntoArgs, KernelCall, MemoryOp, NodeParams, Reads,
-    Semaphore, Shape, Test, Writes,
+    Arg, Dims, Element, HostCall, HostViews, IntoArgs, KernelArg, KernelCall, MemoryOp, NodeParams,
+    Reads, Semaphore, Shape, Test, Writes,
 };

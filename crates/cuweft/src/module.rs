@@ -90,7 +90,7 @@ impl Module {
 
     pub(crate) fn load_kernel(&self, name: &str) -> Result<ir::Kernel> {
         let found = self.backend()?.kernel(name)?;
-        let (function, facts) = found.ok_or_else(|| not_found("kernel", name))?;
+        let (function, facts) = found.ok_or_else(|| self.no_such_kernel(name))?;
         Ok(ir::Kernel::new(ir::KernelInfo {
             name: name.to_owned(),
             facts,
@@ -98,6 +98,25 @@ impl Module {
             analysis: OnceLock::new(),
             module: self.0.ir.clone(),
         }))
+    }
+
+    /// Lists the kernels that there are, since a mangled name is the usual cause.
+    fn no_such_kernel(&self, name: &str) -> Error {
+        const LISTED: usize = 12;
+        let Some(ptx) = &self.0.ir.ptx else {
+            return not_found("kernel", name);
+        };
+        let mut names: Vec<_> = ptx.kernels().map(|kernel| kernel.name.as_str()).collect();
+        names.sort_by_key(|other| !other.contains(name));
+        let more = if names.len() > LISTED {
+            " and more"
+        } else {
+            ""
+        };
+        names.truncate(LISTED);
+        Error::Argument(format!(
+            "there is no kernel named {name:?}; the module has {names:?}{more}"
+        ))
     }
 
     /// The `__device__` or `__constant__` variable with this name, as elements of `T`.

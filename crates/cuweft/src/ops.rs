@@ -1,39 +1,17 @@
 //! The operations that streams, paths, graphs and nodes share.
 
-use std::borrow::Cow;
 use std::panic::Location;
 
 use bytemuck::Pod;
 use cuweft_ir::{ConditionalKind, OpKind, Rows, Strided};
 
+use crate::cursor::{Cursor, Target};
 use crate::driver::sys::CUstream;
 use crate::error::Result;
-use crate::work::Site;
 use crate::{
-    AllocOptions, Buffer, Device, Element, Event, ExecOptions, Graph, HostCall, HostViews,
-    IntoArgs, Kernel, KernelCall, Level, MemoryOp, Node, NodeParams, Path, Semaphore, Shape,
-    Stream, Test, View,
+    AllocOptions, Buffer, Element, Event, Graph, HostCall, HostViews, IntoArgs, Kernel, KernelCall,
+    MemoryOp, Node, NodeParams, Path, Semaphore, Shape, Stream, Test, View,
 };
-
-mod sealed {
-    use super::{Cow, Path, Result, Stream};
-
-    /// Where work goes.
-    pub enum Cursor<'a> {
-        Eager(&'a Stream),
-        Recording(Cow<'a, Path>),
-    }
-
-    pub trait Target {
-        fn cursor(&self) -> Result<Cursor<'_>>;
-
-        fn as_stream(&self) -> Option<&Stream> {
-            None
-        }
-    }
-}
-
-use sealed::{Cursor, Target};
 
 /// Every kind of work, for every place that work can go:
 ///
@@ -435,121 +413,6 @@ pub trait Ops: Target {
                 path.add(NodeParams::Free(buffer.as_bytes()), Location::caller())
             }
         }
-    }
-}
-
-impl Cursor<'_> {
-    /// Lets `build` add nodes. A stream gets them as a graph of their own, launched once.
-    fn build(self, build: impl FnOnce(&Path) -> Result<Node>) -> Result<Node> {
-        let stream = match self {
-            Cursor::Recording(path) => return build(&path),
-            Cursor::Eager(stream) => stream,
-        };
-        let graph = Graph::new();
-        build(&graph.path(stream.device()))?;
-        let mut exec = graph.instantiate_with(stream.device(), &ExecOptions::at(Level::None))?;
-        exec.launch(stream).map(|_| Node::none())
-    }
-
-    #[track_caller]
-    fn conditional(
-        self,
-        kind: ConditionalKind,
-        test: Test,
-        bodies: usize,
-        fill: impl FnOnce(&[Path]) -> Result<()>,
-    ) -> Result<Node> {
-        let site = Location::caller();
-        self.build(|path| {
-            path.add_then(
-                NodeParams::Conditional { kind, test, bodies },
-                site,
-                |node| {
-                    let device = path.device()?;
-                    let paths: Vec<_> = node
-                        .bodies()?
-                        .iter()
-                        .map(|body| body.path(&device))
-                        .collect();
-                    fill(&paths).map(|()| node)
-                },
-            )
-        })
-    }
-
-    #[track_caller]
-    fn alloc<T: Pod>(
-        self,
-        len: usize,
-        options: &AllocOptions,
-        initialize: Option<impl FnOnce(&View<T>) -> Result<NodeParams>>,
-    ) -> Result<Buffer<T>> {
-        let site: Site = Location::caller();
-        let device: Device = match (&options.device, &self) {
-            (Some(device), _) => device.clone(),
-            (None, Cursor::Eager(stream)) => stream.device().clone(),
-            (None, Cursor::Recording(path)) => path.device()?,
-        };
-        let buffer = match &self {
-            Cursor::Eager(_) => device.buffer_in(options.kind, len)?,
-            Cursor::Recording(_) => Buffer::for_graph(&device, len, options.kind, &options.peers)?,
-        };
-        let first = initialize
-            .map(|initialize| initialize(&buffer))
-            .transpose()?;
-        let node = match self {
-            Cursor::Eager(stream) => first
-                .map_or(Ok(()), |first| stream.run(first, site))
-                .map(|()| Node::none()),
-            Cursor::Recording(path) => {
-                path.add_then(NodeParams::Alloc(buffer.as_bytes()), site, |alloc| {
-                    first.map_or(Ok(alloc), |first| path.add(first, site))
-                })
-            }
-        }?;
-        Ok(buffer.ready_after(&node))
-    }
-}
-
-impl Target for Stream {
-    fn cursor(&self) -> Result<Cursor<'_>> {
-        Ok(match self.recording()? {
-            Some(recording) => Cursor::Recording(Cow::Owned(recording.path()?)),
-            None => Cursor::Eager(self),
-        })
-    }
-
-    fn as_stream(&self) -> Option<&Stream> {
-        Some(self)
-    }
-}
-
-impl Target for Path {
-    fn cursor(&self) -> Result<Cursor<'_>> {
-        Ok(Cursor::Recording(Cow::Borrowed(self)))
-    }
-}
-
-impl Target for Graph {
-    fn cursor(&self) -> Result<Cursor<'_>> {
-        Ok(Cursor::Recording(Cow::Owned(Path::new(
-            self,
-            None,
-            &[],
-            None,
-        ))))
-    }
-}
-
-impl Target for Node {
-    fn cursor(&self) -> Result<Cursor<'_>> {
-        let (graph, id) = self.locate()?;
-        Ok(Cursor::Recording(Cow::Owned(Path::new(
-            &graph,
-            None,
-            &[id],
-            None,
-        ))))
     }
 }
 

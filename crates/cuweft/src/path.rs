@@ -161,6 +161,11 @@ impl Path {
         Ok(result)
     }
 
+    /// Tells it from every other path and stream that exists.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn frontier_ids(&self) -> Vec<NodeId> {
         let mut ids = self.0.frontier.lock().to_vec();
         ids.sort_unstable();

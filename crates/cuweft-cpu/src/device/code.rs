@@ -39,15 +39,11 @@ impl backend::Module for Module {
         let refusal =
             |error| Error::Unsupported(format!("the CPU device cannot run kernel {name}: {error}"));
         let kernel = self.loaded.kernel(name).map_err(refusal);
-        let slot = |parameter: &cuweft_ptx::Parameter| ArgumentSlot {
-            offset: parameter.offset as u32,
-            bytes: parameter.size as u32,
-        };
         let declared_threads = source
             .max_block()
             .map(|sides| sides.into_iter().fold(1, u32::saturating_mul));
         let facts = KernelFacts {
-            arguments: source.parameters().iter().map(slot).collect(),
+            arguments: ArgumentSlot::of(source),
             max_threads: declared_threads.map_or(MAX_THREADS, |threads| threads.min(MAX_THREADS)),
             required_block: source.required_block(),
             required_cluster: source.required_cluster(),

@@ -1,7 +1,7 @@
 //! The ways in which a graph breaks a rule.
 
 use super::MAX_DEPTH;
-use crate::{DeviceId, EdgeKind, NodeName, OpKind};
+use crate::{DeviceId, EdgeKind, NodeName, Number, OpKind};
 
 /// A broken rule, and the node that breaks it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,6 +33,13 @@ pub enum Problem {
         type_name: &'static str,
         expected: usize,
         given: usize,
+    },
+    #[error("argument {number} of kernel {kernel} is {expected}, but the {type_name} given is not")]
+    ArgumentNumber {
+        kernel: String,
+        number: usize,
+        type_name: &'static str,
+        expected: Number,
     },
     #[error("{what} is {value}, but must be from {least} to {most}")]
     OutOfRange {

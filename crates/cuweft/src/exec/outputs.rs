@@ -65,10 +65,7 @@ impl Output {
             graph_buffer.bytes,
             storage,
         );
-        graph_buffer
-            .name
-            .get()
-            .map(|name| buffer.name.set(name.clone()));
+        buffer.name_after(graph_buffer);
         let usage = Arc::clone(usage_cell.get_or_init(|| Usage::of_output(&buffer, memory, mark)));
         mark.hold(Hold::Any(Box::new(buffer.clone())));
         if is_pinned {

@@ -69,3 +69,5 @@ impl From<&Texture> for Arg {
         Self::word(raw, Link::Object { object, view }, "texture")
     }
 }
+
+impl crate::KernelArg for &Texture {}

@@ -108,6 +108,16 @@ impl State {
         })
     }
 
+    fn give_bodies(&mut self, op: &mut Op, parts: &Parts) {
+        match (op, parts) {
+            (Op::Child(body), _) => *body = self.ir.add_body(),
+            (Op::Conditional(conditional), Parts::Conditional { bodies, .. }) => {
+                conditional.bodies = (0..*bodies).map(|_| self.ir.add_body()).collect();
+            }
+            _ => {}
+        }
+    }
+
     /// Fills the new body of a child node. If that breaks a rule, the caller removes the body.
     fn fill_child(&mut self, body: BodyId, child: &Child) -> Result<(), Invalid> {
         let kept = (self.ir.parameters.len(), self.ir.attachments.len());
@@ -240,7 +250,9 @@ impl Graph {
         {
             return Ok(None);
         }
-        node.label = name.map(Arc::from);
+        if let Some(name) = name {
+            Arc::make_mut(&mut node).label = Some(name.into());
+        }
 
         let mut state = self.lock()?;
         let start = if let Parts::Kernel { start } = parts {
@@ -252,15 +264,11 @@ impl Graph {
         name.map_or(Ok(()), |name| state.extras.check_free(self.body, name))?;
         if matches!(parts, Parts::Child(_)) {
             // Stands in for the body that is made once the node is admitted.
-            node.op = Op::Child(self.body);
+            Arc::make_mut(&mut node).op = Op::Child(self.body);
         }
         state.admit(self.body, &node, &parts)?;
-        match (&mut node.op, &parts) {
-            (Op::Child(body), _) => *body = state.ir.add_body(),
-            (Op::Conditional(conditional), Parts::Conditional { bodies, .. }) => {
-                conditional.bodies = (0..*bodies).map(|_| state.ir.add_body()).collect();
-            }
-            _ => {}
+        if !matches!(parts, Parts::None | Parts::Kernel { .. }) {
+            state.give_bodies(&mut Arc::make_mut(&mut node).op, &parts);
         }
         state.device = state.device.or_else(|| node.op.device());
         let id = state.ir.add(self.body, node, &edges);

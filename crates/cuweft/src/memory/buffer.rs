@@ -42,6 +42,15 @@ pub struct AllocOptions {
     pub peers: Vec<Device>,
 }
 
+#[track_caller]
+fn origin<T>(len: usize) -> ir::Origin {
+    ir::Origin {
+        element: std::any::type_name::<T>(),
+        len,
+        site: std::panic::Location::caller(),
+    }
+}
+
 fn size_for<T: Pod>(len: usize, kind: MemoryKind) -> Result<u64> {
     if kind == MemoryKind::Array {
         return Err(Error::Argument(
@@ -59,11 +68,13 @@ fn size_for<T: Pod>(len: usize, kind: MemoryKind) -> Result<u64> {
 
 impl Device {
     /// A buffer of zeros in device memory.
+    #[track_caller]
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.buffer_in(MemoryKind::Device, len)
     }
 
     /// A buffer in device memory that holds a copy of `elements`.
+    #[track_caller]
     pub fn buffer_from<T: Pod>(&self, elements: &[T]) -> Result<Buffer<T>> {
         let buffer = self.buffer(elements.len())?;
         buffer.write(elements)?;
@@ -71,30 +82,33 @@ impl Device {
     }
 
     /// A buffer of zeros in page-locked host memory, which the host can [borrow](View::borrow_host).
+    #[track_caller]
     pub fn pinned_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.buffer_in(MemoryKind::Pinned, len)
     }
 
     /// A buffer of zeros in managed memory, which the host can [borrow](View::borrow_host).
+    #[track_caller]
     pub fn managed_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.buffer_in(MemoryKind::Managed, len)
     }
 
+    #[track_caller]
     pub(crate) fn buffer_in<T: Pod>(&self, kind: MemoryKind, len: usize) -> Result<Buffer<T>> {
         let bytes = size_for::<T>(len, kind)?;
+        let origin = origin::<T>(len);
         let storage = match bytes {
             0 => Lent::new(0, None, ()).into_storage(),
-            _ => {
-                let name = format!("a buffer of {len} {}", std::any::type_name::<T>());
-                fixed(self.allocate(bytes, kind, Purpose::Buffer, &name)?)
-            }
+            _ => fixed(self.allocate(
+                bytes,
+                kind,
+                Purpose::Buffer,
+                &format!("the buffer of {origin}"),
+            )?),
         };
-        Ok(Buffer::of(&ir::Buffer::with_storage(
-            self.id(),
-            kind,
-            bytes,
-            storage,
-        )))
+        let buffer = ir::Buffer::with_storage(self.id(), kind, bytes, storage);
+        buffer.origin.get_or_init(|| origin);
+        Ok(Buffer::of(&buffer))
     }
 }
 
@@ -113,6 +127,7 @@ impl<T: Pod> Buffer<T> {
 
     /// A graph buffer that no node allocates yet, for [`NodeParams::Alloc`](crate::NodeParams::Alloc).
     /// [`Ops::alloc`](crate::Ops::alloc) makes the buffer and its node in one call.
+    #[track_caller]
     pub fn for_graph(
         device: &Device,
         len: usize,
@@ -134,12 +149,12 @@ impl<T: Pod> Buffer<T> {
             peers,
             pinned: OnceLock::new(),
         };
-        Ok(Self::of(&ir::Buffer::with_storage(
-            device.id(),
-            kind,
-            bytes,
-            storage,
-        )))
+        let (buffer, origin) = (
+            ir::Buffer::with_storage(device.id(), kind, bytes, storage),
+            origin::<T>(len),
+        );
+        buffer.origin.get_or_init(|| origin);
+        Ok(Self::of(&buffer))
     }
 
     pub(crate) fn ir(&self) -> &ir::Buffer {

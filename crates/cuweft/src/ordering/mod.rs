@@ -377,11 +377,10 @@ pub(crate) fn for_each_use<'a>(op: &'a Op, mut visit: impl FnMut(&'a ir::Buffer,
             }
             false
         }
-        // A wait is for a write that comes later, which must not be queued behind it. An output is
-        // still claimed, since it could be freed meanwhile.
+        // A wait is for a write that comes later, which must not be queued behind it.
         Op::MemoryOps(_) => {
             op.for_each_view(|word, access| {
-                if access == Access::Write || usage(&word.buffer).is_output() {
+                if access == Access::Write {
                     visit_view(word, access);
                 }
             });

@@ -82,6 +82,11 @@ impl Stream {
         }
     }
 
+    /// Tells it from every other stream and path that exists.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn recording(&self) -> Result<Option<Recording>> {
         match &*self.0.mode.lock() {
             Mode::Eager => Ok(None),
@@ -95,7 +100,7 @@ impl Stream {
     /// Submits a node that has no bodies.
     pub(crate) fn run(&self, params: NodeParams, site: Site) -> Result<()> {
         let timeline = &self.0.timeline;
-        let mut node = params.into_node(site, || Ok(self.device().clone()))?;
+        let node = params.into_node(site, || Ok(self.device().clone()))?;
         check_eager(&node.op, self.device()).map_err(|error| match error {
             Error::Rule(problem) => problem.at(node.name(None)).into(),
             other => other,
@@ -103,28 +108,27 @@ impl Stream {
         if node.op.is_no_op() {
             return Ok(());
         }
-        if let Some(lowered) = lower::op(&node, None, &timeline.failure)? {
-            node.op = lowered;
-        }
-        self.submit(node.op)
+        let lowered = lower::op(&node, None, &timeline.failure)?;
+        self.submit(lowered.map_or(node, |op| Arc::new(ir::Node::at(op, site))))
     }
 
-    fn submit(&self, op: Op) -> Result<()> {
+    fn submit(&self, node: Arc<ir::Node>) -> Result<()> {
+        let op = &node.op;
         let work = match op {
             Op::Host(_) | Op::WaitEvent(_) | Op::WaitSemaphores(_) | Op::MemoryOps(_) => {
                 Work::Blocking
             }
             _ => Work::Plain,
         };
-        let enter = |mark: &Mark| ordering::enter_op(&op, mark);
-        let mark = self.0.timeline.submit(work, enter, |queue, _| match &op {
+        let enter = |mark: &Mark| ordering::enter_op(op, mark);
+        let mark = self.0.timeline.submit(work, enter, |queue, _| match op {
             // SAFETY: entering a free claims its buffer as ending.
             Op::Free(output) => unsafe { ordering::usage(output).free_output(queue) },
             // SAFETY: the op is checked, ordered by its claims and held below, and whoever made a
             // kernel call has answered for the kernel.
-            _ => Ok(unsafe { queue.run(&op) }?),
+            _ => Ok(unsafe { queue.run(op) }?),
         })?;
-        mark.hold(Hold::Op(op));
+        mark.hold(Hold::Node(node));
         Ok(())
     }
 
@@ -140,7 +144,7 @@ impl Stream {
             return Ok(());
         }
         verify::on_back_end(&Op::Free(buffer.clone()), self.device().id().kind)?;
-        self.submit(Op::Free(buffer.clone()))
+        self.submit(Arc::new(ir::Node::new(Op::Free(buffer.clone()))))
     }
 
     /// Records an event, or, while capturing, makes it stand for the stream's place in the graph.

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use cuweft_backend::host::{Deferred, drop_postponed};
 use cuweft_backend::{self as backend, Queue, Timing};
-use cuweft_ir::Op;
 use parking_lot::{Condvar, Mutex};
 
 use crate::Device;
@@ -36,7 +35,7 @@ pub(crate) enum Work {
 
 /// Something that must outlive a submission.
 pub(crate) enum Hold {
-    Op(#[expect(dead_code, reason = "held for its resources")] Op),
+    Node(#[expect(dead_code, reason = "held for its resources")] Arc<cuweft_ir::Node>),
     Any(#[expect(dead_code, reason = "held for its resources")] Box<dyn Any + Send>),
     /// Where an executable's host nodes leave their panics.
     Failure(Arc<Failure>),

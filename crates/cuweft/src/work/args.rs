@@ -6,6 +6,7 @@ use bytemuck::{NoUninit, Pod};
 use cuweft_ir as ir;
 use smallvec::{SmallVec, smallvec};
 
+use super::packer::Type;
 use crate::error::{Error, Result};
 use crate::memory::AnyView;
 use crate::{Buffer, Condition, Param, View, ViewParam};
@@ -52,23 +53,24 @@ pub struct Arg {
     pub(super) bytes: SmallVec<[u8; 16]>,
     /// By rising offset, without overlap.
     pub(super) links: SmallVec<[(u32, Link); 1]>,
-    pub(super) type_name: &'static str,
+    pub(super) given: Type,
 }
 
 impl Arg {
     /// An argument with these bytes.
+    #[inline]
     pub fn from_bytes(bytes: &[u8]) -> Self {
         Self {
             bytes: SmallVec::from_slice(bytes),
             links: SmallVec::new(),
-            type_name: "value",
+            given: Type::UNKNOWN,
         }
     }
 
     pub(crate) fn word(value: u64, link: Link, type_name: &'static str) -> Self {
         Self {
             links: smallvec![(0, link)],
-            type_name,
+            given: Type::word(type_name),
             ..value.into()
         }
     }
@@ -97,7 +99,7 @@ impl Arg {
         let refuse = |why| {
             Error::Argument(format!(
                 "a field of {size} bytes at offset {offset} {why} the {}",
-                self.type_name
+                self.given.name
             ))
         };
         if end > self.bytes.len() {
@@ -137,7 +139,7 @@ impl Arg {
 impl<T: NoUninit> From<T> for Arg {
     fn from(value: T) -> Self {
         Self {
-            type_name: std::any::type_name::<T>(),
+            given: Type::of::<T>(),
             ..Self::from_bytes(bytemuck::bytes_of(&value))
         }
     }
@@ -202,51 +204,11 @@ impl<T: Pod> View<T> {
         }
         Arg {
             links,
-            type_name: "span",
+            given: Type::UNKNOWN,
             ..[0, self.len() as u64].into()
         }
     }
 }
-
-/// The arguments of a launch: a tuple of up to 24 things that convert into [`Arg`], or a list.
-pub trait IntoArgs {
-    /// The arguments, in order.
-    fn into_args(self) -> Vec<Arg>;
-}
-
-impl IntoArgs for Vec<Arg> {
-    fn into_args(self) -> Vec<Arg> {
-        self
-    }
-}
-
-impl IntoArgs for &[Arg] {
-    fn into_args(self) -> Vec<Arg> {
-        self.to_vec()
-    }
-}
-
-macro_rules! tuples {
-    () => {
-        impl IntoArgs for () {
-            fn into_args(self) -> Vec<Arg> {
-                Vec::new()
-            }
-        }
-    };
-    ($first:ident $($rest:ident)*) => {
-        impl<$first: Into<Arg>, $($rest: Into<Arg>),*> IntoArgs for ($first, $($rest,)*) {
-            #[expect(non_snake_case, reason = "each element is named after its type")]
-            fn into_args(self) -> Vec<Arg> {
-                let ($first, $($rest,)*) = self;
-                vec![$first.into(), $($rest.into()),*]
-            }
-        }
-        tuples!($($rest)*);
-    };
-}
-
-tuples!(A B C D E F G H I J K L M N O P Q R S T U V W X);
 
 /// What a view of `T` is filled with: a `T`, or a `&Param<T>`.
 #[derive(Clone, Debug)]

@@ -207,7 +207,7 @@ impl HostCall {
         let views = self
             .views
             .into_iter()
-            .map(|(view, access)| (binder.view(view), access));
+            .map(|(view, access)| (binder.view(&view), access));
         ir::Host {
             callback: self.callback,
             views: views.collect(),

@@ -1,34 +1,66 @@
 //! A kernel with its shape and arguments, and the promise that goes with them.
 
+use std::sync::Arc;
+
 use cuweft_ir::verify::Problem;
-use cuweft_ir::{self as ir, Binding, EdgeKind, Reference, Target};
+use cuweft_ir::{self as ir, Binding, EdgeKind, Op, Reference, Target};
 
 use super::args::Link;
-use super::{Arg, Binder, IntoArgs, Shape, Unbinder};
+use super::packer::Packer;
+use super::{Arg, IntoArgs, Shape, Site, Unbinder};
 use crate::Kernel;
 
 /// A kernel with its shape and arguments. Making one is the only unsafe step of a launch; adding it
 /// to a graph, or updating a node with it, is safe.
 #[derive(Clone, Debug)]
 pub struct KernelCall {
-    kernel: Kernel,
-    shape: Shape,
-    args: Vec<Arg>,
+    /// Already in the form that a graph keeps.
+    node: Arc<ir::Node>,
+    start: EdgeKind,
+    mistake: Option<Box<Problem>>,
 }
 
 impl KernelCall {
-    /// Describes a launch. The number and sizes of the arguments are checked where it is used.
+    /// Describes a launch. Where it is used, the arguments are checked against the kernel's: their
+    /// number, their sizes, and that no integer stands for a float or a float for an integer.
     ///
     /// # Safety
     /// The kernel keeps within the memory that it is given: its views, the allocations behind raw
     /// pointers, and what those point to and the caller keeps alive. That must hold for every value
     /// that its parameters can be set to, and for whatever contents and edits the program brings
     /// later.
+    #[track_caller]
     pub unsafe fn new(kernel: &Kernel, shape: impl Into<Shape>, args: impl IntoArgs) -> Self {
+        let Shape {
+            ir: shape,
+            attributes,
+            bindings,
+            start,
+        } = shape.into();
+        let mut packer = Packer::new(&kernel.0, bindings);
+        args.pack(&mut packer);
+        let mistake = packer.take_mistake();
+        let Packer {
+            arguments,
+            references,
+            binder,
+            ..
+        } = packer;
+        let launch = ir::Launch {
+            kernel: kernel.0.clone(),
+            shape,
+            attributes,
+            arguments,
+            references,
+        };
+        let node = Arc::new(ir::Node {
+            bindings: binder.bindings,
+            ..ir::Node::new(Op::Kernel(launch))
+        });
         Self {
-            kernel: kernel.clone(),
-            shape: shape.into(),
-            args: args.into_args(),
+            node,
+            start,
+            mistake,
         }
     }
 
@@ -38,9 +70,11 @@ impl KernelCall {
     /// As for [`new`](Self::new).
     #[must_use]
     pub unsafe fn with_shape(self, shape: impl Into<Shape>) -> Self {
+        // SAFETY: the caller makes the same promise.
+        let call = unsafe { Self::new(&self.kernel(), shape, self.args()) };
         Self {
-            shape: shape.into(),
-            ..self
+            mistake: self.mistake,
+            ..call
         }
     }
 
@@ -50,10 +84,8 @@ impl KernelCall {
     /// As for [`new`](Self::new).
     #[must_use]
     pub unsafe fn with_args(self, args: impl IntoArgs) -> Self {
-        Self {
-            args: args.into_args(),
-            ..self
-        }
+        // SAFETY: the caller makes the same promise.
+        unsafe { Self::new(&self.kernel(), self.shape(), args) }
     }
 
     /// The same call with the attributes of another: cluster, cooperation, priority and caching.
@@ -61,160 +93,134 @@ impl KernelCall {
     /// # Safety
     /// As for [`new`](Self::new).
     #[must_use]
-    pub unsafe fn with_attributes_of(mut self, other: &KernelCall) -> Self {
-        self.shape.attributes = other.shape.attributes.clone();
-        self
+    pub unsafe fn with_attributes_of(self, other: &KernelCall) -> Self {
+        let shape = Shape {
+            attributes: other.launch().attributes.clone(),
+            ..self.shape()
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.with_shape(shape) }
+    }
+
+    fn launch(&self) -> &ir::Launch {
+        match &self.node.op {
+            Op::Kernel(launch) => launch,
+            _ => unreachable!("made from a launch"),
+        }
     }
 
     /// The kernel.
-    pub fn kernel(&self) -> &Kernel {
-        &self.kernel
+    pub fn kernel(&self) -> Kernel {
+        Kernel(self.launch().kernel.clone())
     }
 
     /// Its shape and attributes.
-    pub fn shape(&self) -> &Shape {
-        &self.shape
+    pub fn shape(&self) -> Shape {
+        let of_shape = |binding: &&Binding| {
+            matches!(
+                binding,
+                Binding::Grid(..) | Binding::Block(..) | Binding::SharedBytes(_)
+            )
+        };
+        Shape {
+            ir: self.launch().shape,
+            attributes: self.launch().attributes.clone(),
+            bindings: self
+                .node
+                .bindings
+                .iter()
+                .filter(of_shape)
+                .cloned()
+                .collect(),
+            start: self.start,
+        }
     }
 
     /// Its arguments.
-    pub fn args(&self) -> &[Arg] {
-        &self.args
-    }
-
-    /// The kind of edge that it wants from the kernels before it.
-    pub(crate) fn start(&self) -> EdgeKind {
-        self.shape.start
-    }
-
-    /// Lays the arguments out as the kernel takes them.
-    pub(super) fn into_launch(self, binder: &mut Binder) -> Result<ir::Launch, Problem> {
-        let Self {
-            kernel: Kernel(kernel),
-            shape,
-            args,
-        } = self;
-        let slots = &kernel.facts.arguments;
-        if args.len() != slots.len() {
-            let (expected, given) = (slots.len(), args.len());
-            return Err(Problem::ArgumentCount {
-                kernel: kernel.name.clone(),
-                expected,
-                given,
-            });
-        }
-        binder.bindings = shape.bindings;
-        let mut arguments = vec![0; kernel.facts.argument_bytes() as usize];
-        let mut references = Vec::with_capacity(args.iter().map(|arg| arg.links.len()).sum());
-        for (index, (arg, slot)) in args.into_iter().zip(slots).enumerate() {
-            let (expected, given) = (slot.bytes as usize, arg.bytes.len());
-            if given != expected {
-                let (kernel, type_name) = (kernel.name.clone(), arg.type_name);
-                return Err(Problem::ArgumentSize {
-                    kernel,
-                    number: index + 1,
-                    type_name,
-                    expected,
-                    given,
-                });
-            }
-            arguments[slot.offset as usize..][..given].copy_from_slice(&arg.bytes);
-            for (within, link) in arg.links {
-                let at = slot.offset + within;
-                references.extend(bind(link, at, binder).map(|target| Reference { at, target }));
-            }
-        }
-        Ok(ir::Launch {
-            kernel,
-            shape: shape.ir,
-            attributes: shape.attributes,
-            arguments,
-            references,
-        })
-    }
-
-    pub(super) fn from_launch(launch: &ir::Launch, bindings: &[Binding]) -> Self {
-        let mut unbinder = Unbinder::new(bindings);
-        let mut links: Vec<_> = (launch.references.iter())
-            .map(|Reference { at, target }| match target {
-                Target::View(view) => (*at, Link::Address(unbinder.view(view))),
-                Target::Condition(condition) => (*at, Link::Condition(condition.clone())),
-                Target::Object { object, view } => (
-                    *at,
-                    Link::Object {
-                        object: object.clone(),
-                        view: unbinder.view(view).ir,
-                    },
-                ),
-            })
-            .collect();
-        let mut shape = Shape {
-            ir: launch.shape,
-            attributes: launch.attributes.clone(),
-            bindings: Vec::new(),
-            start: EdgeKind::Full,
-        };
-        for binding in bindings.iter().cloned() {
-            match binding {
-                Binding::Bytes { at, parameter } => links.push((at, Link::Parameter(parameter))),
-                Binding::Length {
-                    at,
-                    source,
-                    element_bytes,
-                } => {
-                    links.push((
-                        at,
-                        Link::Length {
-                            source: Box::new(source),
-                            element_bytes,
-                        },
-                    ));
-                }
-                Binding::View { .. } => {}
-                Binding::Grid(..) | Binding::Block(..) | Binding::SharedBytes(_) => {
-                    shape.bindings.push(binding)
-                }
-            }
-        }
-        links.sort_by_key(|(at, _)| *at);
-
-        let mut links = links.into_iter().peekable();
-        let args = launch.kernel.facts.arguments.iter().map(|slot| {
+    pub fn args(&self) -> Vec<Arg> {
+        let launch = self.launch();
+        let mut links = self.links().into_iter().peekable();
+        let arg = |slot: &ir::ArgumentSlot| {
             let mut arg =
                 Arg::from_bytes(&launch.arguments[slot.offset as usize..][..slot.bytes as usize]);
             while let Some((at, link)) = links.next_if(|(at, _)| *at < slot.offset + slot.bytes) {
                 arg.links.push((at - slot.offset, link));
             }
             arg
+        };
+        launch.kernel.facts.arguments.iter().map(arg).collect()
+    }
+
+    /// What the argument bytes stand for, by rising offset.
+    fn links(&self) -> Vec<(u32, Link)> {
+        let mut unbinder = Unbinder::new(&self.node.bindings);
+        let referred =
+            self.launch()
+                .references
+                .iter()
+                .map(|Reference { at, target }| match target {
+                    Target::View(view) => (*at, Link::Address(unbinder.view(view))),
+                    Target::Condition(condition) => (*at, Link::Condition(condition.clone())),
+                    Target::Object { object, view } => (
+                        *at,
+                        Link::Object {
+                            object: object.clone(),
+                            view: unbinder.view(view).ir,
+                        },
+                    ),
+                });
+        let bound = self
+            .node
+            .bindings
+            .iter()
+            .cloned()
+            .filter_map(|binding| match binding {
+                Binding::Bytes { at, parameter } => Some((at, Link::Parameter(parameter))),
+                Binding::Length {
+                    at,
+                    source,
+                    element_bytes,
+                } => Some((
+                    at,
+                    Link::Length {
+                        source: Box::new(source),
+                        element_bytes,
+                    },
+                )),
+                Binding::View { .. }
+                | Binding::Grid(..)
+                | Binding::Block(..)
+                | Binding::SharedBytes(_) => None,
+            });
+        let mut links: Vec<_> = referred.chain(bound).collect();
+        links.sort_by_key(|(at, _)| *at);
+        links
+    }
+
+    /// The kind of edge that it wants from the kernels before it.
+    pub(crate) fn start(&self) -> EdgeKind {
+        self.start
+    }
+
+    /// It as a node added at `site`.
+    pub(super) fn into_node(mut self, site: Site) -> Result<Arc<ir::Node>, Problem> {
+        if !std::ptr::eq(self.node.site, site) {
+            Arc::make_mut(&mut self.node).site = site;
+        }
+        self.mistake.map_or(Ok(self.node), |mistake| Err(*mistake))
+    }
+
+    /// The call that a kernel node makes.
+    pub(super) fn of(node: &ir::Node) -> Self {
+        let node = Arc::new(ir::Node {
+            enabled: true,
+            label: None,
+            ..node.clone()
         });
         Self {
-            kernel: Kernel(launch.kernel.clone()),
-            shape,
-            args: args.collect(),
+            node,
+            start: EdgeKind::Full,
+            mistake: None,
         }
     }
-}
-
-/// Turns a link at byte `at` into a binding, a reference's target, or both.
-fn bind(link: Link, at: u32, binder: &mut Binder) -> Option<Target> {
-    let binding = match link {
-        Link::Address(view) => return Some(Target::View(binder.view(view))),
-        Link::Condition(condition) => return Some(Target::Condition(condition)),
-        Link::Object { object, view } => {
-            return Some(Target::Object {
-                object,
-                view: binder.view(view.into()),
-            });
-        }
-        Link::Length {
-            source,
-            element_bytes,
-        } => Binding::Length {
-            at,
-            source: *source,
-            element_bytes,
-        },
-        Link::Parameter(parameter) => Binding::Bytes { at, parameter },
-    };
-    binder.bindings.push(binding);
-    None
 }

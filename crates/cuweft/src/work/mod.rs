@@ -3,15 +3,18 @@
 mod args;
 mod host;
 mod kernel_call;
+mod limits;
+mod packer;
 mod params;
 mod shape;
 
 pub(crate) use args::Link;
-pub use args::{Arg, Element, IntoArgs};
+pub use args::{Arg, Element};
 pub(crate) use host::{Failure, report_panics};
 pub use host::{HostCall, HostViews, Reads, Writes};
 pub use kernel_call::KernelCall;
-pub(crate) use params::check;
+pub(crate) use limits::check;
+pub use packer::{IntoArgs, KernelArg};
 pub use params::{MemoryOp, NodeParams, Semaphore, Test};
 pub use shape::{Dims, Shape};
 
@@ -33,13 +36,21 @@ struct Binder {
 }
 
 impl Binder {
-    fn view(&mut self, view: AnyView) -> ir::View {
-        if let Some(source) = view.source {
-            let (index, source) = (self.views, Arc::unwrap_or_clone(source));
-            self.bindings.push(Binding::View { index, source });
+    #[inline]
+    fn view(&mut self, view: &AnyView) -> ir::View {
+        if let Some(source) = &view.source {
+            let (index, source) = (self.views, ir::ViewSource::clone(source));
+            self.bind(Binding::View { index, source });
         }
         self.views += 1;
-        view.ir
+        view.ir.clone()
+    }
+
+    fn bind(&mut self, binding: Binding) {
+        // Most nodes have one binding at most, and a graph keeps any spare room.
+        self.bindings
+            .reserve_exact(usize::from(self.bindings.is_empty()));
+        self.bindings.push(binding);
     }
 }
 

@@ -1,11 +1,14 @@
 //! One value that describes any node.
 
+use std::sync::Arc;
+
 use cuweft_ir::verify::{self, Problem};
 use cuweft_ir::{
     self as ir, Binding, Comparison, ConditionalKind, NodeName, Op, OpKind, Rows, Strided,
 };
 
 use super::args::Link;
+use super::check;
 use super::{Arg, Binder, HostCall, KernelCall, Site, Unbinder};
 use crate::error::{Error, Result};
 use crate::{Buffer, Condition, Device, Event, Graph, View, ViewParam, ordering};
@@ -163,11 +166,10 @@ impl NodeParams {
         self,
         site: Site,
         device: impl FnOnce() -> Result<Device>,
-    ) -> Result<ir::Node> {
+    ) -> Result<Arc<ir::Node>> {
         let kind = self.kind();
-        let mut binder = Binder::default();
-        let op = self
-            .into_op(&mut binder, device)
+        let node = self
+            .into_unchecked_node(site, device)
             .map_err(|error| match error {
                 Error::Rule(problem) => problem
                     .at(NodeName {
@@ -180,10 +182,6 @@ impl NodeParams {
                     .into(),
                 other => other,
             })?;
-        let node = ir::Node {
-            bindings: binder.bindings,
-            ..ir::Node::at(op, site)
-        };
         check(&node.op).map_err(|problem| problem.at(node.name(None)))?;
         Ok(node)
     }
@@ -208,10 +206,11 @@ impl NodeParams {
                 old.op.device().expect("a conditional has a device"),
             ))
         };
-        let mut new = self.into_node(site, device).map_err(|error| match error {
+        let new = self.into_node(site, device).map_err(|error| match error {
             Error::Invalid(invalid) => invalid.problem.at(old.name(Some(id))).into(),
             other => other,
         })?;
+        let mut new = Arc::unwrap_or_clone(new);
         match (&mut new.op, &old.op) {
             (Op::Conditional(new), Op::Conditional(old)) => new.bodies.clone_from(&old.bodies),
             (op, Op::Child(body)) => *op = Op::Child(*body),
@@ -225,19 +224,24 @@ impl NodeParams {
         })
     }
 
-    fn into_op(self, binder: &mut Binder, device: impl FnOnce() -> Result<Device>) -> Result<Op> {
+    fn into_unchecked_node(
+        self,
+        site: Site,
+        device: impl FnOnce() -> Result<Device>,
+    ) -> Result<Arc<ir::Node>> {
+        let mut binder = Binder::default();
         let values = |list: Vec<(Semaphore, u64)>| {
             (list
                 .into_iter()
                 .map(|(Semaphore(semaphore), value)| ir::SemaphoreValue { semaphore, value }))
             .collect()
         };
-        Ok(match self {
+        let op = match self {
             Self::Empty | Self::Child(_) | Self::MovedChild(_) => Op::Empty,
-            Self::Kernel(call) => Op::Kernel(call.into_launch(binder)?),
+            Self::Kernel(call) => return Ok(call.into_node(site)?),
             Self::Copy { to, from, strided } => Op::Copy(ir::Copy {
-                to: binder.view(to.any),
-                from: binder.view(from.any),
+                to: binder.view(&to.any),
+                from: binder.view(&from.any),
                 strided: strided.map(Box::new),
             }),
             Self::Fill { to, element, rows } => {
@@ -247,15 +251,15 @@ impl NodeParams {
                             "a fill's element must be plain data or a parameter".into(),
                         ));
                     };
-                    binder.bindings.push(Binding::Bytes { at, parameter });
+                    binder.bind(Binding::Bytes { at, parameter });
                 }
                 Op::Fill(ir::Fill {
-                    to: binder.view(to.any),
+                    to: binder.view(&to.any),
                     element: element.bytes,
                     rows,
                 })
             }
-            Self::Host(call) => Op::Host(call.into_host(binder)),
+            Self::Host(call) => Op::Host(call.into_host(&mut binder)),
             Self::Conditional { kind, test, bodies } => {
                 verify::body_count(kind, bodies)?;
                 let test = match test {
@@ -265,7 +269,7 @@ impl NodeParams {
                             default: Some(1),
                         }))
                     }
-                    Test::Value(view) => ir::Test::Value(binder.view(view.any)),
+                    Test::Value(view) => ir::Test::Value(binder.view(&view.any)),
                 };
                 Op::Conditional(ir::Conditional {
                     kind,
@@ -280,11 +284,18 @@ impl NodeParams {
             Self::WaitSemaphores(list) => Op::WaitSemaphores(values(list)),
             Self::Alloc(view) => Op::Alloc(view.any.ir.buffer),
             Self::Free(view) => Op::Free(freeable(view)?),
-            Self::MemoryOps(steps) => {
-                Op::MemoryOps(steps.into_iter().map(|step| step.into_ir(binder)).collect())
-            }
+            Self::MemoryOps(steps) => Op::MemoryOps(
+                steps
+                    .into_iter()
+                    .map(|step| step.into_ir(&mut binder))
+                    .collect(),
+            ),
             Self::Foreign(foreign) => Op::Foreign(foreign),
-        })
+        };
+        Ok(Arc::new(ir::Node {
+            bindings: binder.bindings,
+            ..ir::Node::at(op, site)
+        }))
     }
 
     /// Describes a written node. `body` gives the view of one of its bodies.
@@ -299,7 +310,7 @@ impl NodeParams {
         };
         match &node.op {
             Op::Empty => Self::Empty,
-            Op::Kernel(launch) => Self::Kernel(KernelCall::from_launch(launch, &node.bindings)),
+            Op::Kernel(_) => Self::Kernel(KernelCall::of(node)),
             Op::Copy(ir::Copy { to, from, strided }) => Self::Copy {
                 to: view(to),
                 from: view(from),
@@ -356,60 +367,6 @@ impl NodeParams {
     }
 }
 
-/// Checks an op on its own and against its device's limits.
-pub(crate) fn check(op: &Op) -> Result<(), Problem> {
-    verify::op(op)?;
-    match op {
-        // Looking the device up takes a lock, and only these launches can pass its limits.
-        Op::Kernel(launch)
-            if launch.shape.shared_bytes > 0 || launch.attributes != ir::Attributes::default() =>
-        {
-            let device = Device::of(launch.kernel.device());
-            verify::launch_limits(launch, device.info())?;
-            check_residency(launch)
-        }
-        Op::MemoryOps(_) => check_words(op),
-        _ => Ok(()),
-    }
-}
-
-/// The driver's memory operations refuse what its memory nodes have allocated.
-fn check_words(batch: &Op) -> Result<(), Problem> {
-    let mut checked = Ok(());
-    batch.for_each_view(|word, _| {
-        if ordering::usage(&word.buffer).is_output() {
-            let (buffer, needed) = (
-                word.buffer.to_string(),
-                "an ordinary or a graph buffer, not an output",
-            );
-            checked = Err(Problem::WrongMemory { buffer, needed });
-        }
-    });
-    checked
-}
-
-fn check_residency(launch: &ir::Launch) -> Result<(), Problem> {
-    if !launch.attributes.cooperative {
-        return Ok(());
-    }
-    let threads = launch.shape.threads_per_block() as u32;
-    let resident =
-        crate::Kernel(launch.kernel.clone()).resident_blocks(threads, launch.shape.shared_bytes);
-    match resident.map(u64::from) {
-        Ok(most) if launch.shape.blocks() > most => {
-            let what = "the number of blocks in a cooperative grid";
-            Err(Problem::OutOfRange {
-                what,
-                value: launch.shape.blocks(),
-                least: 0,
-                most,
-            })
-        }
-        // A device that cannot answer will say why when the kernel is lowered.
-        Ok(_) | Err(_) => Ok(()),
-    }
-}
-
 fn freeable(view: View<u8>) -> Result<ir::Buffer, Problem> {
     let ir::View { buffer, bytes, .. } = view.any.ir;
     let has_lifetime = buffer.is_graph_buffer() || ordering::usage(&buffer).is_output();
@@ -431,12 +388,12 @@ impl MemoryOp {
                 comparison,
                 value,
             } => ir::MemoryOp::Wait {
-                word: binder.view(word.any),
+                word: binder.view(&word.any),
                 comparison,
                 value,
             },
             Self::Write { word, value } => ir::MemoryOp::Write {
-                word: binder.view(word.any),
+                word: binder.view(&word.any),
                 value,
             },
             Self::Flush => ir::MemoryOp::Flush,

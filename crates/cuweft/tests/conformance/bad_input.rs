@@ -23,7 +23,21 @@ fn a_wrong_argument_names_the_kernel_and_the_argument() -> Result<()> {
             f.stream.push(wide),
             &["argument 2 of kernel add", "4 bytes", "u64", "has 8"],
         );
-        refused(f.module.kernel("missing"), &["no kernel", "missing"]);
+        let floats = f.device.buffer::<f32>(1)?;
+        refused(
+            graph.push(f.single("saxpy", (&floats, 2, &floats, 1))?),
+            &["argument 2 of kernel saxpy is a float", "i32"],
+        );
+        let rate = graph.param("rate", 1.0f32);
+        refused(
+            graph.push(f.single("add", (&x, &rate))?),
+            &["argument 2 of kernel add is an integer", "f32"],
+        );
+        refused(
+            f.module.kernel("floats"),
+            &["no kernel named \"floats\"", "has [\"square_floats\""],
+        );
+        refused(floats.slice(..2), &["(1 f32, made at", "bad_input.rs"]);
         assert!(graph.is_empty());
         Ok(())
     })

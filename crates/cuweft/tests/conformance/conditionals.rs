@@ -262,3 +262,26 @@ fn a_body_that_fails_to_build_leaves_no_trace() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn work_given_to_the_outer_path_or_stream_inside_a_body_is_refused() -> Result<()> {
+    check(|f| {
+        let (x, (graph, path)) = (f.ints(&[0])?, f.graph());
+        refused(
+            path.if_nonzero(&x, |_| path.fill(&x, 1)),
+            &["give it to the body"],
+        );
+        refused(
+            f.stream.if_nonzero(&x, |_| f.stream.fill(&x, 1)),
+            &["give it to the body"],
+        );
+        let nested = f.stream.capture(|stream| {
+            stream.if_nonzero(&x, |body| body.if_nonzero(&x, |_| stream.fill(&x, 1)))
+        });
+        refused(nested, &["give it to the body"]);
+        f.add(&path, &x, 5)?;
+        f.run(&graph)?;
+        assert_eq!(x.read()?, [5]);
+        Ok(())
+    })
+}

@@ -35,7 +35,7 @@ fn a_kernel_node_reads_back_as_it_was_given() -> Result<()> {
         let call = call_of(&unsafe { graph.launch(&f.module.kernel("add")?, &shape, (&x, 7)) }?)?;
         assert_eq!(
             (call.kernel(), call.shape()),
-            (&f.module.kernel("add")?, &shape)
+            (f.module.kernel("add")?, shape.clone())
         );
         assert_eq!(
             (shape.grid(), shape.block(), shape.dynamic_shared_bytes()),
