@@ -1,9 +1,11 @@
 //! Executables: instantiated graphs that can be launched and updated.
 
+mod edit;
 mod expand;
 mod inspect;
 mod instance;
 mod native;
+mod outcome;
 mod outputs;
 mod program;
 mod update;
@@ -22,12 +24,13 @@ use crate::stream::{Hold, Mark, Work};
 use crate::work::Failure;
 use crate::{Checking, Device, Event, Graph, Launch, Ops, Statistics, Stream};
 
+pub use edit::Edit;
 pub use inspect::{ExecSnapshot, NodeSnapshot};
 use instance::Instance;
 pub use native::{DeviceGraph, Export};
+pub use outcome::{Refusal, Updated};
 use outputs::Output;
 use program::Program;
-pub use update::{Edit, Refusal, Updated};
 
 /// How a graph is instantiated. Every flag is off by default, and the optimizer is on.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -129,9 +132,8 @@ impl Retained {
     }
 
     /// Drops something once the launches so far are over.
-    fn retire<T: Send + 'static>(&self, old: Box<T>) {
-        let old = cuweft_backend::host::Deferred::new(old);
-        if let Some(last) = self.footing.last().filter(|last| !last.is_finished()) {
+    fn retire(&self, old: impl Send + 'static) {
+        if let Some(last) = self.footing.unfinished() {
             last.hold(Hold::Any(Box::new(old)));
         }
     }
@@ -148,7 +150,7 @@ impl std::ops::Deref for Retained {
 impl Drop for Retained {
     fn drop(&mut self) {
         if let Some(loaded) = self.loaded.take() {
-            self.retire(loaded);
+            self.retire(cuweft_backend::host::Deferred::new(loaded));
         }
     }
 }

@@ -61,9 +61,15 @@ pub(crate) struct Footing {
 }
 
 impl Footing {
-    /// The executable's latest launch.
-    pub(crate) fn last(&self) -> Option<Mark> {
-        self.ticket.last()
+    /// The executable's latest launch, unless that is known to be over.
+    pub(crate) fn unfinished(&self) -> Option<Mark> {
+        self.ticket
+            .0
+            .lock()
+            .last
+            .as_ref()
+            .filter(|last| !last.is_finished())
+            .cloned()
     }
 
     pub(crate) fn add(&mut self, op: &Op) {

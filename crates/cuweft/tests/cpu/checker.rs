@@ -44,8 +44,8 @@ impl Bench {
         &self,
         on: &Path,
         name: &str,
-        out: impl Into<cuweft::Arg>,
-        input: impl Into<cuweft::Arg>,
+        out: impl cuweft::KernelArg,
+        input: impl cuweft::KernelArg,
     ) -> Result<()> {
         let (kernel, args) = (
             self.module.kernel(name)?,

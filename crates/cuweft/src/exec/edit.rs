@@ -1,0 +1,247 @@
+//! Setting parameters, and editing and switching single nodes of an executable.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use cuweft_ir::update;
+use cuweft_ir::{self as ir, BodyId, NodeId, Op};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::program::Program;
+use super::update::{Means, Replacement};
+use super::{Exec, Refusal, Updated};
+use crate::error::{Error, Result};
+use crate::param::Assignment;
+use crate::{Graph, Node, NodeParams, Settable, Test, work};
+
+/// Several changes to an executable, applied together or not at all. Only the end state has to be
+/// valid, so two buffers can be swapped, or a window moved and shrunk.
+#[must_use = "nothing changes until the edit is applied"]
+pub struct Edit<'a> {
+    exec: &'a mut Exec,
+    assignments: SmallVec<[Assignment; 2]>,
+    nodes: FxHashMap<NodeId, ir::Node>,
+    attachments: Vec<Arc<dyn std::any::Any + Send + Sync>>,
+}
+
+impl Edit<'_> {
+    /// Sets a parameter.
+    pub fn set<V>(mut self, parameter: &impl Settable<V>, value: V) -> Result<Self> {
+        let assignment = parameter.assign(value)?;
+        self.exec.loaded.program.followers(&assignment.0)?;
+        self.assignments.push(assignment);
+        Ok(self)
+    }
+
+    /// Gives a node other work of the same kind. A child takes a graph of the same structure.
+    #[track_caller]
+    pub fn set_node(mut self, node: &Node, params: NodeParams) -> Result<Self> {
+        let program = &self.exec.loaded.program;
+        let id = program.find(node)?;
+        if let (NodeParams::Child(child) | NodeParams::MovedChild(child), Op::Child(body)) =
+            (&params, &program.graph[id].op)
+        {
+            let body = *body;
+            return self.set_child(body, child);
+        }
+        if let NodeParams::Conditional {
+            test: Test::NewCondition,
+            ..
+        } = params
+        {
+            return Err(Error::Argument(
+                "an executable cannot be given a new condition".into(),
+            ));
+        }
+        let new = params.replacing(
+            self.nodes.get(&id).unwrap_or(&program.graph[id]),
+            id,
+            Location::caller(),
+        )?;
+        self.nodes.insert(id, new);
+        Ok(self)
+    }
+
+    fn set_child(mut self, body: BodyId, child: &Graph) -> Result<Self> {
+        let (newer, older) = (child.to_ir()?, &self.exec.loaded.program.graph);
+        let pairing = update::pair((older, body), (&newer, child.body()))
+            .map_err(|mismatch| Refusal::of(mismatch, &newer))?;
+        for pair in pairing.nodes {
+            let enabled = self
+                .nodes
+                .get(&pair.old)
+                .unwrap_or(&older[pair.old])
+                .enabled;
+            self.nodes.insert(
+                pair.old,
+                ir::Node {
+                    enabled,
+                    ..Arc::unwrap_or_clone(pair.node)
+                },
+            );
+        }
+        self.attachments.extend(newer.attachments);
+        Ok(self)
+    }
+
+    /// Switches a kernel, copy or fill on or off. A disabled node acts as an empty one.
+    pub fn set_enabled(mut self, node: &Node, enabled: bool) -> Result<Self> {
+        let id = self.exec.switchable(node)?;
+        let written = &self.exec.loaded.program.graph[id];
+        self.nodes
+            .entry(id)
+            .or_insert_with(|| written.clone())
+            .enabled = enabled;
+        Ok(self)
+    }
+
+    /// Applies the changes to later launches, instantiating again if it must.
+    pub fn apply(self) -> Result<Updated> {
+        self.apply_by(Means::Any)
+    }
+
+    /// Applies the changes in place, or returns [`Error::Refused`].
+    pub fn apply_in_place(self) -> Result<Updated> {
+        self.apply_by(Means::InPlace)
+    }
+
+    fn apply_by(self, means: Means) -> Result<Updated> {
+        let Self {
+            exec,
+            assignments,
+            nodes,
+            attachments,
+        } = self;
+        let program = &mut exec.loaded.parts().0.program;
+        let set = |program: &mut Program, Assignment(parameter, value)| {
+            let old = program.values.set(&parameter, value);
+            Assignment(parameter, old)
+        };
+        let olds: SmallVec<[_; 2]> = assignments
+            .into_iter()
+            .map(|new| set(program, new))
+            .collect();
+        let attached = program.graph.attachments.len();
+        program.graph.attachments.extend(attachments);
+
+        let outcome = rebound(program, &olds, nodes)
+            .and_then(|replacements| exec.replace(replacements, means));
+        if outcome.is_err() {
+            let program = &mut exec.loaded.parts().0.program;
+            olds.into_iter()
+                .rev()
+                .for_each(|old| drop(set(program, old)));
+            program.graph.attachments.truncate(attached);
+        }
+        exec.count_update(outcome)
+    }
+}
+
+/// The edited nodes and the followers of the assigned parameters, at the current values and checked.
+fn rebound(
+    program: &Program,
+    assigned: &[Assignment],
+    edited: FxHashMap<NodeId, ir::Node>,
+) -> Result<Vec<Replacement>> {
+    let mut followers = SmallVec::<[NodeId; 8]>::new();
+    for Assignment(parameter, old) in assigned {
+        if program.values.get(parameter) != old {
+            followers.extend(
+                program
+                    .followers(parameter)?
+                    .iter()
+                    .copied()
+                    .filter(|id| !edited.contains_key(id)),
+            );
+        }
+    }
+    followers.sort_unstable();
+    followers.dedup();
+    let mut nodes = Vec::with_capacity(edited.len() + followers.len());
+    nodes.extend(edited.into_iter().map(|(id, node)| (id, Arc::new(node))));
+    nodes.extend(
+        followers
+            .into_iter()
+            .map(|id| (id, Arc::clone(program.graph.shared(id)))),
+    );
+    for (id, node) in &mut nodes {
+        let node = Arc::make_mut(node);
+        let bound = node
+            .bind(&program.values)
+            .and_then(|()| work::check(&node.op));
+        bound.map_err(|problem| problem.at(program.graph.name_of(*id)))?;
+    }
+    Ok(nodes)
+}
+
+impl Exec {
+    /// Starts a batch of changes.
+    ///
+    /// ```
+    /// # use cuweft::{Device, Graph, Ops};
+    /// # let device = Device::best()?;
+    /// let (a, b) = (device.buffer_from(&[1u8])?, device.buffer_from(&[2u8])?);
+    /// let graph = Graph::new();
+    /// let (to, from) = (graph.view_param("to", &a), graph.view_param("from", &b));
+    /// graph.copy(&to, &from)?;
+    ///
+    /// let mut exec = graph.instantiate(&device)?;
+    /// exec.edit().set(&to, &b)?.set(&from, &a)?.apply()?;
+    /// exec.launch(&device.stream()?)?;
+    /// assert_eq!(b.read()?, [1]);
+    /// # Ok::<(), cuweft::Error>(())
+    /// ```
+    pub fn edit(&mut self) -> Edit<'_> {
+        Edit {
+            exec: self,
+            assignments: SmallVec::new(),
+            nodes: FxHashMap::default(),
+            attachments: Vec::new(),
+        }
+    }
+
+    /// Sets a parameter for later launches.
+    pub fn set<V>(&mut self, parameter: &impl Settable<V>, value: V) -> Result<Updated> {
+        self.edit().set(parameter, value)?.apply()
+    }
+
+    /// Gives a node other work of the same kind for later launches. The graph is unaffected.
+    #[track_caller]
+    pub fn set_node(&mut self, node: &Node, params: NodeParams) -> Result<Updated> {
+        self.edit().set_node(node, params)?.apply()
+    }
+
+    /// Switches a kernel, copy or fill on or off for later launches. It stays so through updates.
+    pub fn set_enabled(&mut self, node: &Node, enabled: bool) -> Result<Updated> {
+        self.edit().set_enabled(node, enabled)?.apply()
+    }
+
+    /// Whether a kernel, copy or fill is switched on.
+    pub fn is_enabled(&self, node: &Node) -> Result<bool> {
+        Ok(self.loaded.program.graph[self.switchable(node)?].enabled)
+    }
+
+    /// A node's work as this executable has it. Children and conditionals give the source's bodies.
+    pub fn node_params(&self, node: &Node) -> Result<NodeParams> {
+        let written = &self.loaded.program.graph[self.loaded.program.find(node)?];
+        match written.op {
+            Op::Child(_) => node.params(),
+            _ => Ok(NodeParams::of(written, |_| {
+                unreachable!("only a child gives a body")
+            })),
+        }
+    }
+
+    fn switchable(&self, node: &Node) -> Result<NodeId> {
+        let program = &self.loaded.program;
+        let id = program.find(node)?;
+        if !program.graph[id].op.kind().can_be_disabled() {
+            let name = program.graph.name_of(id);
+            return Err(Error::WrongNode(format!(
+                "{name} cannot be switched: only kernels, copies and fills can"
+            )));
+        }
+        Ok(id)
+    }
+}
