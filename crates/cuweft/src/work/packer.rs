@@ -60,9 +60,7 @@ impl Type {
 impl<'a> Packer<'a> {
     #[inline]
     pub(super) fn new(kernel: &'a ir::KernelInfo, bindings: Vec<Binding>) -> Self {
-        // Asking the allocator for zeros would pass its fast path by.
-        let mut arguments = Vec::with_capacity(kernel.facts.argument_bytes() as usize);
-        arguments.resize(kernel.facts.argument_bytes() as usize, 0);
+        let arguments = vec![0; kernel.facts.argument_bytes() as usize];
         let binder = Binder { bindings, views: 0 };
         Self {
             kernel,
