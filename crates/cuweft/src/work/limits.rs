@@ -58,4 +58,3 @@ fn check_residency(launch: &ir::Launch) -> Result<(), Problem> {
         Ok(_) | Err(_) => Ok(()),
     }
 }
-
