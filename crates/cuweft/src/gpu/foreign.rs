@@ -82,7 +82,7 @@ impl Stream {
         self.timeline("given raw calls")?
             .submit(Work::Blocking, enter, |queue, mark| {
                 // Calls that fail halfway have still submitted work.
-                mark.hold(Hold::Op(op.clone()));
+                mark.hold(Hold::Any(Box::new(op.clone())));
                 let stream = cuweft_cuda::Queue::of(queue).raw();
                 outcome =
                     Some(gpu.with_current(|| catch_unwind(AssertUnwindSafe(|| calls(stream))))?);
