@@ -253,6 +253,7 @@ impl Exec {
         let timeline = stream.timeline("given an executable to launch")?;
         same_device("stream", stream.device().id(), self.device.id())?;
         self.catch_up()?;
+        (self.outputs.iter()).try_for_each(|output| output.check_unused(&self.loaded.footing))?;
         if !self.options.auto_free {
             self.outputs.iter().try_for_each(Output::check_released)?;
         }

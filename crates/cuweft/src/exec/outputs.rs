@@ -10,7 +10,7 @@ use super::Exec;
 use super::instance::Instance;
 use crate::error::{Error, Result};
 use crate::memory::Lent;
-use crate::ordering::{Claim, Usage};
+use crate::ordering::{Claim, Footing, Usage};
 use crate::stream::{Hold, Mark};
 use crate::{Buffer, Device};
 
@@ -83,6 +83,18 @@ impl Output {
             usage,
             untaken: Some(buffer),
         })
+    }
+
+    /// Refuses a relaunch that would end it and then use it.
+    pub(super) fn check_unused(&self, footing: &Footing) -> Result<()> {
+        if footing.uses(&self.usage) {
+            let why = "cannot be an input of the launch that ends it; copy the output first";
+            return Err(Error::Lifetime {
+                buffer: self.graph_buffer.to_string(),
+                why,
+            });
+        }
+        Ok(())
     }
 
     /// Refuses a relaunch that would end it while the user still refers to it.

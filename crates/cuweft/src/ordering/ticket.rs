@@ -146,6 +146,11 @@ impl Footing {
         Ok(after)
     }
 
+    /// Whether an op uses the buffer that this is the record of.
+    pub(crate) fn uses(&self, usage: &Usage) -> bool {
+        self.uses.contains_key(&usage.id)
+    }
+
     /// Enters an upload, which uses no buffer but must finish before the executable is destroyed.
     pub(crate) fn enter_upload(&self, mark: &Mark) -> After {
         let _ledger = LEDGER.lock();

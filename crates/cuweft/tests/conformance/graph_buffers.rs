@@ -397,3 +397,32 @@ fn memory_is_reused_after_a_free_and_grows_with_outputs_that_are_held() -> Resul
         Ok(())
     })
 }
+
+#[test]
+fn an_output_cannot_feed_the_launch_that_ends_it() -> Result<()> {
+    check(|f| {
+        let (start, (graph, path)) = (f.ints(&[1])?, f.graph());
+        let (input, output) = (
+            graph.view_param("input", &start),
+            path.alloc::<i32>(1)?.named("next"),
+        );
+        path.push(f.single("offset", (&output, &input, 1))?)?;
+        let mut exec = graph.instantiate_with(
+            &f.device,
+            &ExecOptions {
+                auto_free: true,
+                ..f.options()
+            },
+        )?;
+        f.launch(&mut exec)?;
+        let first = exec.take_output(&output)?;
+        exec.set(&input, &first)?;
+        refused(exec.launch(&f.stream), &["next", "copy the output first"]);
+
+        f.stream.copy(&start, &first)?;
+        exec.set(&input, &start)?;
+        f.launch(&mut exec)?;
+        assert_eq!(exec.take_output(&output)?.read()?, [3]);
+        Ok(())
+    })
+}
