@@ -168,3 +168,5 @@ impl fmt::Debug for Export {
         write!(f, "Export(of {:?})", self.program.name)
     }
 }
+
+impl crate::KernelArg for &DeviceGraph {}
