@@ -1,15 +1,33 @@
 //! The graph optimizer of cuweft.
+//!
+//! A [`Plan`] is made in three steps. The *survey* gives each node a role: a unit, whose every
+//! access is known, or a wall, which runs as written and which nothing crosses. The *passes* arrange
+//! the units between walls into lanes, stages and resident kernels, as far as footprints prove that
+//! right and the cost model expects it to be faster. *Lowering* generates and loads their code.
+//!
+//! A proof may rest on a node's shape, integers and views. [`Plan::refresh`] checks those against a
+//! change, and the next plan rests on nothing that has changed before.
 
 #![forbid(unsafe_code)]
 
+mod analyze;
+mod cost;
+mod lower;
 mod options;
+mod passes;
 mod plan;
+mod races;
+mod schedule;
+mod survey;
 
-use cuweft_ir::verify::{Invalid, Verified};
 use cuweft_ir::{Access, DeviceId, DeviceInfo, Kernel, Launch, Target, View};
+use cuweft_ptx::analysis::Summary;
 
+pub use analyze::{Analysis, analyze};
 pub use options::{Level, Options, Pass, UnknownName};
 pub use plan::{Plan, Stale};
+pub use races::check_races;
+use survey::kernels::Call;
 
 /// The devices that a plan is made for.
 pub trait Devices {
@@ -35,18 +53,22 @@ pub trait Devices {
 }
 
 /// Visits each view of a launch with what the kernel may do to it. Returns whether it may also touch
-/// memory that it reaches by other means: through raw or loaded pointers.
+/// memory that it reaches by other means: through raw or loaded pointers, or its module's variables.
 pub fn accesses<'a>(launch: &'a Launch, mut visit: impl FnMut(&'a View, Access)) -> bool {
+    let call = Call::of(launch).ok();
+    let summary = call.as_ref().map_or(Summary::UNKNOWN, Call::summary);
+    let mut pointer = 0;
     for reference in &launch.references {
-        if let Target::View(view) | Target::Object { view, .. } = &reference.target {
-            visit(view, Access::Write);
+        match &reference.target {
+            Target::View(view) if view.bytes == 0 => {
+                visit(view, Access::Read);
+                continue;
+            }
+            Target::View(view) if !summary.writes.contains(pointer) => visit(view, Access::Read),
+            Target::View(view) | Target::Object { view, .. } => visit(view, Access::Write),
+            Target::Condition(_) => {}
         }
+        pointer += 1;
     }
-    true
-}
-
-/// Refuses a graph in which two nodes that no path orders certainly touch the same byte, and one
-/// writes it.
-pub fn check_races(_written: &Verified) -> Result<(), Invalid> {
-    Ok(())
+    summary.touches_elsewhere || summary.touches_variables
 }

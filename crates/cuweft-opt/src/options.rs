@@ -20,10 +20,22 @@ pub enum Level {
 /// A rewrite that can be switched off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
+    /// Drops work that nothing reads, and edges between nodes that share no bytes.
+    Relax,
+    /// Turns small copies and fills into kernels.
+    Copies,
     /// Joins kernels whose dependence stays within a thread or a block.
     Fuse,
+    /// Runs independent kernels as one launch.
+    Pack,
+    /// Runs small dependent kernels, and whole loops of them, as one kernel with barriers.
+    Absorb,
+    /// Runs a huge grid of brief blocks on fewer blocks.
+    Coarsen,
     /// Starts a kernel while the one before it finishes.
     Overlap,
+    /// Lets temporaries share memory.
+    Arena,
 }
 
 impl Level {
@@ -33,7 +45,16 @@ impl Level {
 
 impl Pass {
     /// Every pass.
-    pub const ALL: [Pass; 2] = [Self::Fuse, Self::Overlap];
+    pub const ALL: [Pass; 8] = [
+        Self::Relax,
+        Self::Copies,
+        Self::Fuse,
+        Self::Pack,
+        Self::Absorb,
+        Self::Coarsen,
+        Self::Overlap,
+        Self::Arena,
+    ];
 }
 
 /// A name that is no level or pass.
@@ -83,4 +104,20 @@ pub struct Options {
     pub max_fused: Option<usize>,
     /// The least share of its time, from 0 to 1, that a fusion must be expected to save.
     pub min_benefit: f64,
+}
+
+impl Options {
+    /// Whether the level has this pass and it is not switched off.
+    pub fn runs(&self, pass: Pass) -> bool {
+        let from = match pass {
+            Pass::Relax | Pass::Arena => Level::Basic,
+            Pass::Copies
+            | Pass::Fuse
+            | Pass::Pack
+            | Pass::Absorb
+            | Pass::Coarsen
+            | Pass::Overlap => Level::Balanced,
+        };
+        self.level >= from && !self.disabled.contains(&pass)
+    }
 }

@@ -1,0 +1,257 @@
+//! Turns a stage into its part of a recipe, and gathers its arguments.
+
+use cuweft_ir::{Buffer, Reference, Target};
+use cuweft_ptx::compose::{self, Bound, Code, Edit, Family, Place, Prologue, Run, Seat, Supply};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::record::{NO_ADDRESS, Record};
+use crate::passes::fuse::SHARED_ALIGNMENT;
+use crate::schedule::{Lane, Member, Stage};
+use crate::survey::unit::{StoreId, Touch};
+use crate::survey::{Survey, store_of};
+
+/// The memory that holds each condition whose conditional has gone into a kernel.
+pub(crate) type Flags = FxHashMap<StoreId, Buffer>;
+
+pub(super) struct Lowering<'a> {
+    pub survey: &'a Survey<'a>,
+    pub flags: &'a Flags,
+    /// The stores that the kernel writes, if it is one stage that runs alone. Otherwise it may meet
+    /// the writes of any unit, and temporaries may share memory.
+    pub written: Option<FxHashSet<StoreId>>,
+}
+
+/// A lane's arguments so far.
+#[derive(Default)]
+struct Arguments {
+    record: Record,
+    no_address: Option<Place>,
+    last_limit: Option<(u64, Place)>,
+    shared_offset: u32,
+}
+
+impl Lowering<'_> {
+    pub(super) fn stage(
+        &self,
+        stage: &Stage,
+        teams: u32,
+        blocks: Option<u32>,
+    ) -> (compose::Stage, Record) {
+        let mut record = Record::default();
+        let prologue = stage.prologue.as_ref().map(|lane| {
+            let (runs, own) = self.lane(lane, false);
+            let family = Family {
+                lane: runs,
+                records: record.put_all([own]),
+                blocks: 1,
+            };
+            Prologue {
+                team: lane.team,
+                shared_bytes: lane.size.shared_bytes,
+                family,
+            }
+        });
+        let mut families = self.families(stage, &mut record);
+        let work: u32 = families
+            .iter()
+            .map(|family| family.blocks * family.records.count)
+            .sum();
+        let supply = match blocks.map(|blocks| work.cmp(&(blocks * teams))) {
+            Some(std::cmp::Ordering::Equal) => Supply::Exact,
+            Some(std::cmp::Ordering::Less) => Supply::Short(work),
+            Some(std::cmp::Ordering::Greater) | None => Supply::Surplus(work),
+        };
+        if stage.lanes.len() == 1 {
+            families[0].blocks = 0;
+        }
+        let shared_bytes = stage.shared_bytes();
+        (
+            compose::Stage {
+                team: stage.team,
+                teams,
+                supply,
+                shared_bytes,
+                prologue,
+                families,
+            },
+            record,
+        )
+    }
+
+    fn families(&self, stage: &Stage, record: &mut Record) -> Vec<Family> {
+        let mut places = FxHashMap::default();
+        let mut families: Vec<(Vec<Run>, u32, Vec<Record>)> = Vec::new();
+        for lane in &stage.lanes {
+            let (runs, own) = self.lane(lane, stage.lanes.len() > 1);
+            let place = *places
+                .entry((runs.clone(), lane.padded_blocks, own.form()))
+                .or_insert_with(|| {
+                    families.push((runs, lane.padded_blocks, Vec::new()));
+                    families.len() - 1
+                });
+            families[place].2.push(own);
+        }
+        let family = |(lane, blocks, copies): (_, _, Vec<_>)| Family {
+            lane,
+            blocks,
+            records: record.put_all(copies),
+        };
+        families.into_iter().map(family).collect()
+    }
+
+    /// A lane that `shares_code` with others takes the number of its threads as an argument.
+    fn lane(&self, lane: &Lane, shares_code: bool) -> (Vec<Run>, Record) {
+        let mut arguments = Arguments {
+            shared_offset: lane.home_bytes,
+            ..Arguments::default()
+        };
+        let mut phase = lane.members[0].phase;
+        let mut runs = Vec::new();
+        for (members, slots) in lane.runs().zip(&lane.slots) {
+            let mut member = |member| {
+                let bound = self.bound(member, lane, shares_code, &mut arguments);
+                self.member(member, bound, &mut arguments)
+            };
+            runs.push(Run {
+                after_barrier: std::mem::replace(&mut phase, members[0].phase) != members[0].phase,
+                seat: members[0].seating.seat,
+                slots: slots.clone(),
+                members: members.iter().map(&mut member).collect(),
+            });
+        }
+        (runs, arguments.record)
+    }
+
+    fn bound(
+        &self,
+        member: &Member,
+        lane: &Lane,
+        shares_code: bool,
+        arguments: &mut Arguments,
+    ) -> Bound {
+        let traced = self.survey.unit(member.node).code();
+        let blocks = member.seating.blocks(traced);
+        match (
+            member.seating.leader,
+            member.seating.seat,
+            traced.footprint.busy_threads,
+        ) {
+            (Some(leader), ..) => Bound::Following(leader),
+            (_, Seat::Spread(per_block), Some(busy))
+                if shares_code || busy < u64::from(per_block) * u64::from(lane.blocks) =>
+            {
+                let known = arguments
+                    .last_limit
+                    .filter(|limit| limit.0 == busy)
+                    .map(|limit| limit.1);
+                let place =
+                    known.unwrap_or_else(|| arguments.record.put(&(busy as u32).to_le_bytes(), 4));
+                arguments.last_limit = Some((busy, place));
+                Bound::Threads(place)
+            }
+            _ if blocks < lane.blocks => Bound::Blocks(blocks),
+            _ => Bound::None,
+        }
+    }
+
+    fn member(&self, member: &Member, bound: Bound, arguments: &mut Arguments) -> compose::Member {
+        let unit = self.survey.unit(member.node);
+        let traced = unit.code();
+        let (code, shape) = (&traced.call.known.code, traced.shape());
+        let (parameters, pointers) = self.arguments(member, arguments);
+        arguments
+            .record
+            .members
+            .push((member.node, parameters.clone()));
+        let edit = |(touch, treatment): (&Touch, &crate::schedule::Treatment)| {
+            let edit = treatment
+                .edit(pointers[touch.reference])
+                .or_else(|| match touch.writes() {
+                    true => self
+                        .flags
+                        .contains_key(&touch.store)
+                        .then_some(Edit::StoreCondition),
+                    false => (unit.access(touch).is_sole && self.is_steady(touch.store))
+                        .then_some(Edit::ReadOnly),
+                });
+            Some((unit.access(touch).site, edit?))
+        };
+        let mut edits: Vec<_> = unit
+            .touches
+            .iter()
+            .zip(&member.treatments)
+            .filter_map(edit)
+            .collect();
+        edits.sort_unstable_by_key(|edit| edit.0);
+        let shared_bytes = (code.shared_layout(shape.shared_bytes).bytes as u32)
+            .next_multiple_of(SHARED_ALIGNMENT);
+        arguments.shared_offset += shared_bytes;
+        compose::Member {
+            code: Code(code.clone()),
+            // Code that never asks for its grid serves every size.
+            grid: if traced.is_flat() && !code.reads_grid() {
+                [0, 1, 1]
+            } else {
+                shape.grid
+            },
+            block: shape.block,
+            bound,
+            parameters,
+            shared_offset: arguments.shared_offset - shared_bytes,
+            decisions: traced.footprint.decisions.clone(),
+            edits,
+        }
+    }
+
+    /// Whether nothing writes a store while the kernel runs or waits to.
+    fn is_steady(&self, id: StoreId) -> bool {
+        let store = &self.survey.stores[&id];
+        match &self.written {
+            Some(written) => !written.contains(&id),
+            None => !store.changes && store.home.is_none(),
+        }
+    }
+
+    /// The place of each parameter, and of each reference.
+    fn arguments(&self, member: &Member, arguments: &mut Arguments) -> (Vec<Place>, Vec<Place>) {
+        let call = &self.survey.unit(member.node).code().call;
+        let (mut parameters, mut pointers) = (Vec::new(), Vec::new());
+        for (parameter, alignment) in call.known.code.parameters() {
+            let bytes = parameter.offset..parameter.offset + parameter.size;
+            let inside = call
+                .references
+                .iter()
+                .enumerate()
+                .filter(|(_, reference)| bytes.contains(&(reference.at as usize)));
+            let inside: Vec<_> = inside
+                .map(|(index, reference)| (reference, member.needs_address(index, self.survey)))
+                .collect();
+            let record = &mut arguments.record;
+            let place = match inside[..] {
+                [(_, false)] if parameter.size == 8 => *arguments
+                    .no_address
+                    .get_or_insert_with(|| record.put(&NO_ADDRESS, 8)),
+                _ => record.put(&call.arguments[bytes.clone()], alignment as usize),
+            };
+            for (reference, is_needed) in inside {
+                let at = place + reference.at - parameter.offset as u32;
+                match is_needed {
+                    true => record.references.push(Reference {
+                        at,
+                        target: self.target(&reference.target),
+                    }),
+                    false => record.bytes[at as usize..][..8].copy_from_slice(&NO_ADDRESS),
+                }
+                pointers.push(at);
+            }
+            parameters.push(place);
+        }
+        (parameters, pointers)
+    }
+
+    fn target(&self, written: &Target) -> Target {
+        self.flags
+            .get(&store_of(written))
+            .map_or_else(|| written.clone(), |flag| Target::View(flag.whole()))
+    }
+}

@@ -1,0 +1,268 @@
+//! The rewrites, one to a file, and the order in which they run.
+
+pub(crate) mod absorb;
+pub(crate) mod arena;
+pub(crate) mod coarsen;
+pub(crate) mod copies;
+mod forward;
+pub(crate) mod fuse;
+pub(crate) mod overlap;
+mod pack;
+mod regions;
+mod relax;
+mod repeat;
+mod seating;
+
+use cuweft_ir::{BodyId, NodeId, Op};
+
+use crate::plan::report::Separation;
+use crate::schedule::{Input, Item, Schedule, Task};
+use crate::survey::{Role, Survey};
+use crate::{Pass, cost};
+use pack::Packed;
+use repeat::Repetition;
+
+/// The most edges between two neighbouring parts before an empty node joins them.
+const MAX_EDGES: usize = 64;
+
+pub(crate) struct Planned {
+    pub schedule: Schedule,
+    pub placement: arena::Placement,
+    pub separations: Vec<Separation>,
+    /// Units that are alone between walls, so that nothing rests on their footprints.
+    pub solitary: Vec<NodeId>,
+}
+
+pub(crate) fn run(survey: &mut Survey<'_>) -> Planned {
+    if survey.runs(Pass::Relax) {
+        relax::remove_dead_work(survey);
+    }
+    let budget = arena::Budget::of(survey);
+    let mut planner = Planner {
+        survey,
+        spare_bytes: budget.spare(),
+        separations: Vec::new(),
+        solitary: Vec::new(),
+    };
+    let mut schedule = planner.body(BodyId::ROOT);
+    let placement = arena::place(survey, &mut schedule, budget);
+    if survey.runs(Pass::Absorb) {
+        absorb::absorb(survey, &mut schedule, BodyId::ROOT);
+    }
+    Planned {
+        schedule,
+        placement,
+        separations: planner.separations,
+        solitary: planner.solitary,
+    }
+}
+
+struct Planner<'a> {
+    survey: &'a Survey<'a>,
+    spare_bytes: u64,
+    separations: Vec<Separation>,
+    solitary: Vec<NodeId>,
+}
+
+impl Planner<'_> {
+    fn body(&mut self, body: BodyId) -> Schedule {
+        let mut items: Vec<Item> = Vec::new();
+        // For each part, the items that whatever follows it must follow.
+        let mut ends: Vec<Vec<usize>> = Vec::new();
+        for part in regions::divide(self.survey, body) {
+            let mut entry: Vec<_> = (part.inputs.iter())
+                .flat_map(|input| {
+                    ends[input.from]
+                        .iter()
+                        .map(|&from| Input { from, ..*input })
+                })
+                .collect();
+            entry.sort_unstable();
+            entry.dedup();
+            let own = self.part(&part.nodes);
+            let starts = own.iter().filter(|item| item.inputs.is_empty()).count();
+            if starts != 1 && entry.len() > 1 && entry.len() * starts.max(1) > MAX_EDGES {
+                let inputs = std::mem::replace(&mut entry, vec![Input::full(items.len())]);
+                items.push(Item {
+                    task: Task::Join,
+                    inputs,
+                });
+            }
+            let first = items.len();
+            let mut is_last = vec![true; own.len()];
+            for mut item in own {
+                for input in &mut item.inputs {
+                    is_last[input.from] = false;
+                    input.from += first;
+                }
+                if item.inputs.is_empty() {
+                    item.inputs.clone_from(&entry);
+                }
+                items.push(item);
+            }
+            ends.push(match starts {
+                0 => entry.iter().map(|input| input.from).collect(),
+                _ => (first..)
+                    .zip(is_last)
+                    .filter_map(|(item, is_last)| is_last.then_some(item))
+                    .collect(),
+            });
+        }
+        Schedule { items }
+    }
+
+    fn part(&mut self, nodes: &[NodeId]) -> Vec<Item> {
+        let survey = self.survey;
+        let task = match (
+            &survey.roles[nodes[0].index()],
+            &survey.written[nodes[0]].op,
+        ) {
+            (Role::Wall(_), Op::Conditional(conditional)) => Task::Conditional(
+                nodes[0],
+                conditional
+                    .bodies
+                    .iter()
+                    .map(|&body| self.body(body))
+                    .collect(),
+            ),
+            (Role::Wall(_), _) => Task::Kept(nodes[0]),
+            (Role::Unit(_) | Role::Dead(_) | Role::Nothing, _) => return self.region(nodes),
+        };
+        vec![Item {
+            task,
+            inputs: Vec::new(),
+        }]
+    }
+
+    fn region(&mut self, nodes: &[NodeId]) -> Vec<Item> {
+        let survey = self.survey;
+        let region = relax::dependences(survey, nodes);
+        if let [only] = region.units[..] {
+            self.solitary.push(only);
+        }
+        let mut groups = fuse::fuse(survey, &region, &mut self.separations);
+        groups
+            .iter_mut()
+            .for_each(|group| forward::forward(&mut group.lane, survey));
+        let packed = pack::pack(survey, &region.units, groups, self.spare_bytes);
+        let (packed, inputs) = in_order(packed, &region);
+        if runs_better_in_line(&packed, &inputs, region.is_chain, survey) {
+            return self.line(packed);
+        }
+        let item = |(packed, inputs): (Packed, Vec<usize>)| Item {
+            task: packed.task,
+            inputs: inputs.into_iter().map(Input::full).collect(),
+        };
+        packed.into_iter().zip(inputs).map(item).collect()
+    }
+
+    fn line(&self, packed: Vec<Packed>) -> Vec<Item> {
+        let mut items: Vec<Item> = Vec::new();
+        for Packed { mut task, .. } in packed {
+            if self.survey.runs(Pass::Absorb)
+                && let (
+                    Some(Item {
+                        task: Task::Stage(producer),
+                        ..
+                    }),
+                    Task::Stage(consumer),
+                ) = (items.last(), &mut task)
+                && let Some(repetition) = Repetition::of(producer, consumer, self.survey)
+            {
+                repetition.apply(consumer);
+                items.pop();
+            }
+            items.push(Item {
+                task,
+                inputs: items
+                    .len()
+                    .checked_sub(1)
+                    .map(Input::full)
+                    .into_iter()
+                    .collect(),
+            });
+        }
+        items
+    }
+}
+
+/// The tasks as near to their written order as their dependences allow, each with its inputs.
+fn in_order(packed: Vec<Packed>, region: &relax::Dependences) -> (Vec<Packed>, Vec<Vec<usize>>) {
+    let inputs_in = |packed: &[Packed]| -> Vec<Vec<usize>> {
+        let mut task_of = vec![0; region.units.len()];
+        for (task, packed) in packed.iter().enumerate() {
+            packed.units.iter().for_each(|&unit| task_of[unit] = task);
+        }
+        let of_task = |(task, packed): (usize, &Packed)| {
+            let units = packed.units.iter().flat_map(|&unit| &region.inputs[unit]);
+            let mut inputs: Vec<_> = units
+                .map(|&unit| task_of[unit])
+                .filter(|&input| input != task)
+                .collect();
+            inputs.sort_unstable();
+            inputs.dedup();
+            inputs
+        };
+        packed.iter().enumerate().map(of_task).collect()
+    };
+    let order = regions::topological(&inputs_in(&packed), |task| {
+        packed[task].units.iter().min().copied()
+    });
+    let mut unsorted: Vec<_> = packed.into_iter().map(Some).collect();
+    let sorted: Vec<_> = order
+        .into_iter()
+        .filter_map(|task| unsorted[task].take())
+        .collect();
+    let inputs = inputs_in(&sorted);
+    (sorted, inputs)
+}
+
+/// Branches cost the driver more than a line does, and only a line can overlap or be absorbed.
+/// Where the estimates are close or unsure, the graph keeps the form that it was written in.
+fn runs_better_in_line(
+    packed: &[Packed],
+    inputs: &[Vec<usize>],
+    is_chain: bool,
+    survey: &Survey<'_>,
+) -> bool {
+    if inputs
+        .iter()
+        .enumerate()
+        .skip(1)
+        .all(|(task, inputs)| inputs.contains(&(task - 1)))
+    {
+        return true;
+    }
+    if !survey.runs(Pass::Relax) {
+        return false;
+    }
+    if packed.iter().any(|packed| packed.demand.is_open_ended) {
+        return is_chain;
+    }
+    let mut finishes: Vec<f32> = Vec::new();
+    for (packed, inputs) in packed.iter().zip(inputs) {
+        finishes.push(
+            inputs
+                .iter()
+                .map(|&input| finishes[input])
+                .fold(0.0, f32::max)
+                + cost::EDGE
+                + packed.time,
+        );
+    }
+    let busy: f32 = packed
+        .iter()
+        .map(|packed| {
+            packed
+                .demand
+                .throughput_time(survey.machine.multiprocessors)
+                .max(cost::EARLY_EDGE)
+        })
+        .sum();
+    let in_branches = finishes.into_iter().fold(busy, f32::max) + cost::FORK_AND_JOIN;
+    let in_line: f32 = packed
+        .iter()
+        .map(|packed| packed.time + cost::EARLY_EDGE)
+        .sum();
+    in_line < in_branches * if is_chain { 1.5 } else { 0.9 }
+}

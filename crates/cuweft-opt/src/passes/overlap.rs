@@ -1,0 +1,49 @@
+//! Overlap: starts a generated kernel while those before it finish.
+//!
+//! Every thread of such a kernel lets its successors start, fetches what it can, and then waits for
+//! its predecessors before any other access. By the time one kernel ends, all before it have ended,
+//! so a programmatic edge orders memory as a full one does.
+
+use cuweft_ir::EdgeKind;
+
+use super::coarsen;
+use crate::Pass;
+use crate::schedule::{Schedule, Scope, Task};
+use crate::survey::Survey;
+
+/// Turns the edges that gain from it into programmatic ones, and returns which items have any.
+pub(crate) fn overlap(schedule: &mut Schedule, survey: &Survey<'_>) -> Vec<bool> {
+    let is_on = survey.runs(Pass::Overlap) && survey.machine.architecture >= 90;
+    let can: Vec<_> = schedule
+        .items
+        .iter()
+        .map(|item| is_on && can_overlap(&item.task, survey))
+        .collect();
+    let mut is_early = vec![false; can.len()];
+    for (index, item) in schedule.items.iter_mut().enumerate() {
+        if can[index] && item.inputs.iter().all(|input| can[input.from]) {
+            for input in &mut item.inputs {
+                input.kind = EdgeKind::Programmatic;
+                (is_early[index], is_early[input.from]) = (true, true);
+            }
+        }
+    }
+    is_early
+}
+
+/// Waiting blocks hold on to their threads, which a kernel that fills the device cannot spare.
+fn can_overlap(task: &Task, survey: &Survey<'_>) -> bool {
+    match task {
+        Task::Stage(stage) => {
+            let capacity = survey
+                .machine
+                .room(stage.threads(&survey.machine))
+                .capacity();
+            coarsen::geometry(stage, survey)
+                .blocks
+                .is_some_and(|blocks| blocks <= capacity / 2)
+        }
+        Task::Resident(scope, _) => *scope != Scope::Grid,
+        Task::Kept(_) | Task::Join | Task::Conditional(..) => false,
+    }
+}

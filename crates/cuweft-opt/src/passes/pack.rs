@@ -1,0 +1,207 @@
+//! Pack: runs independent lanes as block ranges of one launch.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::fuse::Group;
+use crate::Pass;
+use crate::cost;
+use crate::schedule::{Lane, Member, Size, Stage, Task, likeness};
+use crate::survey::Survey;
+
+/// A lane that takes longer than this gains too little from sharing a launch.
+const MAX_LANE_TIME: f32 = 8.0 * cost::EDGE;
+
+/// The most blocks in one launch, far below what 32 bits count.
+const MAX_BLOCKS: u32 = 1 << 24;
+
+/// A task with the region's units that it runs.
+pub(crate) struct Packed {
+    pub task: Task,
+    pub units: Vec<usize>,
+    pub demand: cost::Demand,
+    pub time: f32,
+}
+
+/// A stage that may take more lanes.
+struct Open {
+    index: usize,
+    is_rigid: bool,
+    blocks: u32,
+    size: Size,
+    likenesses: FxHashSet<u64>,
+}
+
+/// `spare_bytes` is how much more memory temporaries may take by living side by side.
+pub(crate) fn pack(
+    survey: &Survey<'_>,
+    units: &[cuweft_ir::NodeId],
+    mut groups: Vec<Group>,
+    mut spare_bytes: u64,
+) -> Vec<Packed> {
+    groups.retain(|group| !group.units.is_empty());
+    // Lanes that dictate a block size go first, then the widest, for the others to join.
+    groups.sort_by_key(|group| {
+        (
+            group.level,
+            !group.lane.is_rigid,
+            std::cmp::Reverse(group.lane.team),
+        )
+    });
+    let (mut packed, mut open, mut level) = (Vec::<Packed>::new(), Vec::<Open>::new(), 0);
+    for group in groups {
+        if std::mem::replace(&mut level, group.level) != group.level {
+            open.clear();
+        }
+        let (time, lane) = (group.lane.time(&survey.machine), group.lane);
+        let is_small = survey.runs(Pass::Pack)
+            && !lane.members.is_empty()
+            && !lane.is_alone
+            && time < MAX_LANE_TIME;
+        let (bytes, likeness) = (temporary_bytes(&lane, survey), likeness(&lane, survey));
+        let mut candidates = open.iter_mut().filter(|_| is_small && bytes <= spare_bytes);
+        if let Some(host) =
+            candidates.find(|host| host.takes(&packed[host.index].task, &lane, likeness, survey))
+        {
+            spare_bytes -= bytes;
+            host.add(&lane, likeness);
+            let host = &mut packed[host.index];
+            host.units.extend(group.units);
+            if let Task::Stage(stage) = &mut host.task {
+                stage.team = stage.team.max(lane.team);
+                stage.lanes.push(lane);
+            }
+            continue;
+        }
+        if is_small {
+            let mut host = Open {
+                index: packed.len(),
+                is_rigid: false,
+                blocks: 0,
+                size: Size::default(),
+                likenesses: FxHashSet::default(),
+            };
+            host.add(&lane, likeness);
+            open.push(host);
+        }
+        let demand = lane.demand;
+        let task = match lane.members.is_empty() {
+            true => Task::Kept(units[group.units[0]]),
+            false => Task::Stage(Stage {
+                team: lane.team,
+                lanes: vec![lane],
+                prologue: None,
+            }),
+        };
+        packed.push(Packed {
+            task,
+            units: group.units,
+            demand,
+            time,
+        });
+    }
+    for packed in &mut packed {
+        if let Task::Stage(stage) = &mut packed.task {
+            pad(&mut stage.lanes, survey);
+            (packed.demand, packed.time) = (stage.demand(), stage.time(&survey.machine));
+        }
+    }
+    packed
+}
+
+/// Gives lanes that are alike but for their length, and that know where their threads end, the
+/// blocks of the longest.
+fn pad(lanes: &mut [Lane], survey: &Survey<'_>) {
+    let is_bounded = |member: &Member| {
+        member.seating.leader.is_none()
+            && survey
+                .unit(member.node)
+                .code()
+                .footprint
+                .busy_threads
+                .is_some()
+    };
+    let keys: Vec<_> = (lanes.iter().map(|lane| {
+        lane.members
+            .iter()
+            .all(is_bounded)
+            .then(|| likeness(lane, survey))
+    }))
+    .collect();
+    let mut longest = FxHashMap::default();
+    for (lane, key) in lanes.iter().zip(&keys) {
+        longest
+            .entry(key)
+            .and_modify(|most| *most = lane.blocks.max(*most))
+            .or_insert(lane.blocks);
+    }
+    for (lane, key) in lanes.iter_mut().zip(&keys) {
+        lane.padded_blocks = key.map_or(lane.blocks, |_| longest[key]);
+    }
+}
+
+impl Open {
+    fn with(&self, lane: &Lane, likeness: u64) -> Size {
+        let lines = if self.likenesses.contains(&likeness) {
+            0
+        } else {
+            lane.size.lines
+        };
+        self.size
+            + Size {
+                lines,
+                shared_bytes: 0,
+                ..lane.size
+            }
+    }
+
+    fn add(&mut self, lane: &Lane, likeness: u64) {
+        self.size = self.with(lane, likeness);
+        self.likenesses.insert(likeness);
+        self.is_rigid |= lane.is_rigid;
+        self.blocks += lane.blocks;
+    }
+
+    fn takes(&self, task: &Task, lane: &Lane, likeness: u64, survey: &Survey<'_>) -> bool {
+        let Task::Stage(stage) = task else {
+            return false;
+        };
+        let (team, blocks) = (stage.team.max(lane.team), self.blocks + lane.blocks);
+        let keeps_barriers =
+            (!self.is_rigid || team == stage.team) && (!lane.is_rigid || team == lane.team);
+        // Idle threads and unused shared memory cost nothing while all blocks fit at once.
+        let is_alike = lane.team == stage.team
+            && lane
+                .size
+                .shared_bytes
+                .abs_diff(stage.lanes[0].size.shared_bytes)
+                <= 4 << 10;
+        let wastes_nothing = is_alike || blocks <= 2 * survey.machine.multiprocessors;
+        keeps_barriers
+            && wastes_nothing
+            && blocks <= MAX_BLOCKS
+            && self.with(lane, likeness).excess(survey).is_none()
+    }
+}
+
+/// The size of the temporaries that the lane writes to memory.
+fn temporary_bytes(lane: &Lane, survey: &Survey<'_>) -> u64 {
+    let mut written = FxHashSet::default();
+    for member in &lane.members {
+        let touches = survey
+            .unit(member.node)
+            .touches
+            .iter()
+            .zip(&member.treatments);
+        let stored =
+            touches.filter(|(touch, treatment)| touch.writes() && treatment.reaches_memory());
+        written.extend(stored.map(|(touch, _)| touch.store));
+    }
+    let stores = written
+        .iter()
+        .map(|store| &survey.stores[store])
+        .filter(|store| store.home.is_some());
+    stores
+        .filter_map(|store| store.buffer.as_ref())
+        .map(|buffer| buffer.bytes)
+        .sum()
+}

@@ -1,0 +1,191 @@
+//! Relax: drops work that nothing reads, and edges between units that share no bytes.
+
+use std::ops::Range;
+
+use cuweft_ir::NodeId;
+use rustc_hash::FxHashMap;
+
+use crate::Pass;
+use crate::survey::unit::{StoreId, Unit, contains, hull, overlap};
+use crate::survey::{Role, Survey};
+
+/// Marks the units that write only temporaries that nothing reads afterwards.
+pub(crate) fn remove_dead_work(survey: &mut Survey<'_>) {
+    let written = survey.written;
+    let mut bodies: Vec<_> = written.bodies().collect();
+    bodies.reverse();
+    for &id in bodies
+        .iter()
+        .flat_map(|&body| written.order().nodes_in(body).iter().rev())
+    {
+        if matches!(&survey.roles[id.index()], Role::Unit(unit) if is_dead(unit, survey))
+            && let Role::Unit(unit) =
+                std::mem::replace(&mut survey.roles[id.index()], Role::Nothing)
+        {
+            survey.roles[id.index()] = Role::Dead(unit);
+        }
+    }
+    let is_alive = |id: &NodeId| !matches!(survey.roles[id.index()], Role::Dead(_));
+    for store in survey.stores.values_mut() {
+        store.readers.retain(is_alive);
+        store.writers.retain(is_alive);
+    }
+}
+
+/// A kernel that writes nothing at all was launched for some other reason, such as to take time.
+fn is_dead(unit: &Unit<'_>, survey: &Survey<'_>) -> bool {
+    let mut written = unit
+        .touches
+        .iter()
+        .filter(|touch| touch.writes())
+        .peekable();
+    let is_dead = |reader: NodeId| {
+        reader == unit.node || matches!(survey.roles[reader.index()], Role::Dead(_))
+    };
+    written.peek().is_some()
+        && written.all(|touch| {
+            let store = &survey.stores[&touch.store];
+            store.is_private() && survey.later_readers(store, unit.node).all(is_dead)
+        })
+}
+
+/// The units of a region, and what each must follow.
+pub(crate) struct Dependences {
+    /// In written order.
+    pub units: Vec<NodeId>,
+    /// For each unit, earlier ones. Every other that it conflicts with comes before one of these.
+    pub inputs: Vec<Vec<usize>>,
+    /// Whether the written edges put the units in one line.
+    pub is_chain: bool,
+}
+
+pub(crate) fn dependences(survey: &Survey<'_>, nodes: &[NodeId]) -> Dependences {
+    let units: Vec<_> = nodes
+        .iter()
+        .copied()
+        .filter(|id| matches!(survey.roles[id.index()], Role::Unit(_)))
+        .collect();
+    let ancestors = Ancestors::of(survey, nodes, &units);
+    let mut history = FxHashMap::default();
+    let mut inputs_of = |(index, &id): (usize, &NodeId)| match survey.runs(Pass::Relax) {
+        true => conflicts(survey.unit(id), index, &ancestors, &mut history),
+        false => ancestors.nearest(index),
+    };
+    let inputs = units.iter().enumerate().map(&mut inputs_of).collect();
+    let is_chain = (0..units.len()).all(|unit| ancestors.comes_before_the_rest(unit));
+    Dependences {
+        units,
+        inputs,
+        is_chain,
+    }
+}
+
+/// The earlier reads, then writes, of a store that no later write has covered.
+type Pending = [Vec<(usize, Range<u64>)>; 2];
+
+/// Units that may conflict but were written without an order stay without one.
+fn conflicts(
+    unit: &Unit<'_>,
+    index: usize,
+    ancestors: &Ancestors,
+    history: &mut FxHashMap<StoreId, Pending>,
+) -> Vec<usize> {
+    let mut uses: Vec<(StoreId, usize, bool, Range<u64>)> = Vec::new();
+    for touch in &unit.touches {
+        let key = (touch.store, touch.reference, touch.writes());
+        match uses
+            .iter_mut()
+            .find(|known| (known.0, known.1, known.2) == key)
+        {
+            Some(known) => known.3 = hull(&known.3, &touch.range),
+            None => uses.push((key.0, key.1, key.2, touch.range.clone())),
+        }
+    }
+    let mut inputs = Vec::new();
+    for (store, _, writes, range) in &uses {
+        for pending in &mut history.entry(*store).or_default()[usize::from(!writes)..] {
+            pending.retain(|(earlier, bytes)| {
+                let follows = overlap(range, bytes) && ancestors.precedes(*earlier, index);
+                inputs.extend(follows.then_some(*earlier));
+                !(follows
+                    && *writes
+                    && contains(range, bytes)
+                    && ancestors.comes_before_the_rest(index))
+            });
+        }
+    }
+    for (store, _, writes, range) in uses {
+        history.entry(store).or_default()[usize::from(writes)].push((index, range));
+    }
+    inputs.sort_unstable();
+    inputs.dedup();
+    inputs
+}
+
+/// Which units the written edges put before which.
+struct Ancestors {
+    words: usize,
+    bits: Vec<u64>,
+    /// The units that come before every later one.
+    gates: Vec<u64>,
+}
+
+impl Ancestors {
+    /// A path between two nodes of a region never leaves it.
+    fn of(survey: &Survey<'_>, nodes: &[NodeId], units: &[NodeId]) -> Self {
+        let words = units.len().div_ceil(64);
+        let places: FxHashMap<_, _> = nodes.iter().copied().zip(0..).collect();
+        let mut through = vec![0u64; nodes.len() * words];
+        let mut bits = Vec::with_capacity(units.len() * words);
+        let mut count = 0;
+        for (place, &id) in nodes.iter().enumerate() {
+            let (earlier, own) = through.split_at_mut(place * words);
+            for from in survey
+                .written
+                .inputs(id)
+                .iter()
+                .filter_map(|edge| places.get(&edge.from))
+            {
+                let from: &usize = from;
+                own.iter_mut()
+                    .zip(&earlier[from * words..][..words])
+                    .for_each(|(own, from)| *own |= from);
+            }
+            if units.get(count) == Some(&id) {
+                bits.extend_from_slice(&own[..words]);
+                own[count / 64] |= 1 << (count % 64);
+                count += 1;
+            }
+        }
+        let mut gates = vec![u64::MAX; words];
+        for (unit, own) in bits.chunks(words.max(1)).enumerate() {
+            for (word, gate) in gates.iter_mut().enumerate().take(unit.div_ceil(64)) {
+                let not_earlier = u64::MAX.checked_shl((unit - word * 64) as u32).unwrap_or(0);
+                *gate &= own[word] | not_earlier;
+            }
+        }
+        Self { words, bits, gates }
+    }
+
+    fn comes_before_the_rest(&self, unit: usize) -> bool {
+        self.gates[unit / 64] >> (unit % 64) & 1 == 1
+    }
+
+    fn precedes(&self, earlier: usize, later: usize) -> bool {
+        self.bits[later * self.words + earlier / 64] >> (earlier % 64) & 1 == 1
+    }
+
+    /// The ancestors of a unit that come before no other of them.
+    fn nearest(&self, unit: usize) -> Vec<usize> {
+        let mut nearest: Vec<usize> = Vec::new();
+        for earlier in (0..unit)
+            .rev()
+            .filter(|&earlier| self.precedes(earlier, unit))
+        {
+            if !nearest.iter().any(|&later| self.precedes(earlier, later)) {
+                nearest.push(earlier);
+            }
+        }
+        nearest
+    }
+}

@@ -1,0 +1,294 @@
+//! A graph as it will run.
+
+mod aliases;
+mod guards;
+pub(crate) mod history;
+mod refresh;
+pub(crate) mod report;
+
+use std::sync::Arc;
+
+use cuweft_ir::verify::{Invalid, Verified};
+use cuweft_ir::{Addresses, Arena, BodyId, Node, NodeId, Op};
+
+use crate::lower::{Destination, Lowered, lower};
+use crate::passes::{self, Planned, arena};
+use crate::races::Watch;
+use crate::schedule::Treatment;
+use crate::survey::{Role, Survey, Why};
+use crate::{Devices, Level, Options};
+use aliases::Aliases;
+use guards::Guard;
+use history::History;
+use report::Report;
+
+pub use refresh::Stale;
+
+/// A graph as it will run.
+pub struct Plan {
+    graph: Verified,
+    arenas: Vec<Arena>,
+    options: Options,
+    history: History,
+    /// By written node.
+    destinations: Vec<Option<Destination>>,
+    holds: Vec<Hold>,
+    /// By planned node.
+    origins: Vec<Vec<NodeId>>,
+    aliases: Aliases,
+    watch: Watch,
+    /// `Err` says why no pass ran.
+    report: Result<Report, &'static str>,
+}
+
+/// How much of a written node the plan rests on.
+enum Hold {
+    /// Nothing: its planned node follows it.
+    Nothing,
+    /// Its footprint.
+    Footprint(Box<Guard>),
+    /// All of it, since it is gone.
+    Everything(Arc<Node>),
+}
+
+impl Plan {
+    /// Plans a graph. `previous` is the plan that has gone stale, for a graph with the same ids.
+    ///
+    /// Pinned graph buffers, and those without a free node, keep their memory nodes or their
+    /// address. Every other graph buffer inside a conditional goes into an arena at every level.
+    pub fn new(
+        written: &Verified,
+        options: &Options,
+        devices: &dyn Devices,
+        previous: Option<&Plan>,
+    ) -> Result<Self, Invalid> {
+        if options.level == Level::None {
+            return Ok(Self::as_written(
+                written,
+                options,
+                "the optimizer's level is none",
+            ));
+        }
+        if options.max_nodes.is_some_and(|most| written.len() > most) {
+            return Ok(Self::as_written(
+                written,
+                options,
+                "it has more nodes than the options allow",
+            ));
+        }
+        let mut history = previous
+            .map(|previous| previous.history_up_to(written))
+            .unwrap_or_default();
+        history.read_bindings(written);
+        let device = devices.info(devices.main());
+        loop {
+            let mut survey = Survey::new(written, options, &device, &history);
+            let mut planned = passes::run(&mut survey);
+            let lowered = lower(
+                &survey,
+                &mut planned.schedule,
+                &mut planned.placement,
+                devices,
+            );
+            if lowered.refusals.is_empty() {
+                return Self::assemble(&survey, planned, lowered);
+            }
+            for (nodes, error) in lowered.refusals {
+                nodes
+                    .into_iter()
+                    .for_each(|node| history.wall_off(node, Why::Refused(error.clone())));
+            }
+        }
+    }
+
+    fn as_written(written: &Verified, options: &Options, why: &'static str) -> Self {
+        let in_a_body = written.nodes().filter_map(|(id, node)| match &node.op {
+            Op::Alloc(buffer)
+                if written.body_of(id) != BodyId::ROOT && buffer.placed().is_none() =>
+            {
+                Some(arena::alone(buffer))
+            }
+            _ => None,
+        });
+        let mut destinations = vec![None; written.node_slots()];
+        for (id, _) in written.nodes() {
+            destinations[id.index()] = Some(Destination {
+                planned: id,
+                places: None,
+            });
+        }
+        Self {
+            graph: written.clone(),
+            arenas: in_a_body.collect(),
+            options: options.clone(),
+            history: History::default(),
+            holds: destinations.iter().map(|_| Hold::Nothing).collect(),
+            origins: origins(written, &destinations, written.node_slots()),
+            destinations,
+            aliases: Aliases::default(),
+            watch: Watch::default(),
+            report: Err(why),
+        }
+    }
+
+    fn assemble(survey: &Survey<'_>, planned: Planned, lowered: Lowered) -> Result<Self, Invalid> {
+        let Lowered {
+            graph,
+            destinations,
+            ..
+        } = lowered;
+        let holds = holds(survey, &planned, &destinations);
+        let aliases = aliases(survey, &planned, &holds);
+        let report = Ok(Report::new(survey, &planned));
+        let mut arenas = planned.placement.0;
+        arenas.retain(|arena| !arena.offsets.is_empty());
+        let mut addresses = Addresses::default();
+        let pinned = survey
+            .stores
+            .values()
+            .filter_map(|store| store.buffer.as_ref())
+            .filter(|buffer| buffer.placed().is_some());
+        let placed = arenas
+            .iter()
+            .flat_map(|arena| &arena.offsets)
+            .map(|(buffer, _)| buffer);
+        pinned
+            .chain(placed)
+            .for_each(|buffer| addresses.insert(buffer, 0));
+        Ok(Self {
+            origins: origins(survey.written, &destinations, graph.node_slots()),
+            graph: Verified::placed(graph, survey.machine.device.kind, &addresses)?,
+            arenas,
+            options: survey.options.clone(),
+            history: survey.history.clone(),
+            destinations,
+            holds,
+            aliases,
+            watch: Watch::default(),
+            report,
+        })
+    }
+
+    /// Its history, with the changes that led to `written`.
+    fn history_up_to(&self, written: &Verified) -> History {
+        let mut history = self.history.clone();
+        for (id, node) in written.nodes() {
+            match self.holds.get(id.index()) {
+                Some(Hold::Footprint(guard)) => history.learn(id, &guard.planned, node),
+                Some(Hold::Everything(planned)) if planned.op.kind().can_be_disabled() => {
+                    history.learn(id, planned, node)
+                }
+                Some(Hold::Everything(_) | Hold::Nothing) | None => {}
+            }
+        }
+        history
+    }
+
+    /// The graph to lower.
+    pub fn graph(&self) -> &Verified {
+        &self.graph
+    }
+
+    /// The memory for its graph buffers.
+    pub fn arenas(&self) -> &[Arena] {
+        &self.arenas
+    }
+
+    /// Whether the passes ran, so that its nodes have other ids than the written ones.
+    pub fn is_rewritten(&self) -> bool {
+        self.report.is_ok()
+    }
+
+    /// The planned nodes that do a written node's work; none if it was dropped.
+    pub fn destinations(&self, written: NodeId) -> Vec<NodeId> {
+        let destination = self
+            .destinations
+            .get(written.index())
+            .and_then(Option::as_ref);
+        destination
+            .map(|destination| destination.planned)
+            .into_iter()
+            .collect()
+    }
+
+    /// The written nodes whose work a planned node does.
+    pub fn origins(&self, planned: NodeId) -> Vec<NodeId> {
+        self.origins[planned.index()].clone()
+    }
+}
+
+fn origins(
+    written: &Verified,
+    destinations: &[Option<Destination>],
+    planned_slots: usize,
+) -> Vec<Vec<NodeId>> {
+    let mut origins = vec![Vec::new(); planned_slots];
+    for (id, _) in written.nodes() {
+        destinations[id.index()]
+            .iter()
+            .for_each(|to| origins[to.planned.index()].push(id));
+    }
+    origins
+}
+
+fn holds(
+    survey: &Survey<'_>,
+    planned: &Planned,
+    destinations: &[Option<Destination>],
+) -> Vec<Hold> {
+    let is_kept = |id: NodeId| {
+        destinations[id.index()]
+            .as_ref()
+            .is_some_and(|to| to.places.is_none())
+    };
+    let mut holds: Vec<_> = destinations.iter().map(|_| Hold::Nothing).collect();
+    for (id, node) in survey.written.nodes() {
+        holds[id.index()] = match &survey.roles[id.index()] {
+            Role::Unit(unit) | Role::Dead(unit) => {
+                Hold::Footprint(Box::new(Guard::new(unit, survey.written.shared(id))))
+            }
+            Role::Wall(_) if is_kept(id) && node.op.bodies().is_empty() => Hold::Nothing,
+            Role::Wall(_) | Role::Nothing => {
+                Hold::Everything(Arc::clone(survey.written.shared(id)))
+            }
+        };
+    }
+    for &id in planned.solitary.iter().filter(|&&id| is_kept(id)) {
+        let op = &survey.written[id].op;
+        let mut is_private = history::views(op)
+            .iter()
+            .any(|view| view.1.buffer.is_graph_buffer());
+        op.for_each_condition(|_| is_private = true);
+        if !is_private {
+            holds[id.index()] = Hold::Nothing;
+        }
+    }
+    holds
+}
+
+fn aliases(survey: &Survey<'_>, planned: &Planned, holds: &[Hold]) -> Aliases {
+    let mut aliases = Aliases::default();
+    for (id, node) in survey.written.nodes() {
+        if let Hold::Footprint(guard) = &holds[id.index()] {
+            guard
+                .usages(&node.op, survey.history.slack(id))
+                .for_each(|usage| aliases.add(usage));
+        }
+    }
+    for item in &planned.schedule.items {
+        item.task.for_each_stage(|stage| {
+            let touches = stage.members().flat_map(|member| {
+                survey
+                    .unit(member.node)
+                    .touches
+                    .iter()
+                    .zip(&member.treatments)
+            });
+            let on_chip = touches.filter(|(touch, treatment)| {
+                **treatment != Treatment::Memory && survey.stores[&touch.store].home.is_none()
+            });
+            aliases.tied.extend(on_chip.map(|(touch, _)| touch.store));
+        });
+    }
+    aliases
+}

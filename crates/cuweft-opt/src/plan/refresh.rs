@@ -1,0 +1,137 @@
+//! Follows changes to the written graph, in time proportional to the change.
+
+use std::sync::Arc;
+
+use cuweft_ir::verify::Verified;
+use cuweft_ir::{Node, NodeId, Op};
+use rustc_hash::FxHashMap;
+
+use super::history::views;
+use super::{Hold, Plan, guards};
+use crate::lower::Destination;
+
+/// Why a plan no longer stands for the written graph.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{why}")]
+pub struct Stale {
+    /// The written node whose change broke it.
+    pub node: NodeId,
+    /// What the plan had relied on.
+    pub why: String,
+}
+
+impl Plan {
+    /// Follows new ops or enabled states of `changed` written nodes, which keep their kinds, bodies,
+    /// conditions and graph buffers. Returns the planned nodes that changed with them. Calling it
+    /// again with the old graph undoes it.
+    ///
+    /// # Errors
+    /// The plan relied on something that no longer holds. It is unchanged.
+    pub fn refresh(
+        &mut self,
+        written: &Verified,
+        changed: &[NodeId],
+    ) -> Result<Vec<NodeId>, Stale> {
+        let mut moved = Vec::new();
+        for &node in changed {
+            let (new, stale) = (&written[node], |why: &str| Stale {
+                node,
+                why: why.to_owned(),
+            });
+            let old = match &self.holds[node.index()] {
+                Hold::Nothing => self.destinations[node.index()]
+                    .as_ref()
+                    .map(|to| &self.graph[to.planned]),
+                Hold::Everything(old) if old.op == new.op && old.enabled == new.enabled => None,
+                Hold::Everything(_) => {
+                    return Err(stale("it had no work of its own when it was planned"));
+                }
+                Hold::Footprint(guard) => {
+                    guard
+                        .check(new, self.history.slack(node), &self.options)
+                        .map_err(stale)?;
+                    moved.extend((views(&guard.now.op) != views(&new.op)).then_some(node));
+                    Some(&*guard.now)
+                }
+            };
+            if old.is_some_and(|old| self.watch.finds_race(written, node, old)) {
+                return Err(stale("it may now race with another node"));
+            }
+        }
+        moved.sort_unstable();
+        moved.dedup();
+        self.move_views(written, &moved)?;
+        Ok(self.follow(written, changed))
+    }
+
+    fn move_views(&mut self, written: &Verified, moved: &[NodeId]) -> Result<(), Stale> {
+        let guarded = || {
+            moved
+                .iter()
+                .filter_map(|&node| match &self.holds[node.index()] {
+                    Hold::Footprint(guard) => Some((node, guard, self.history.slack(node))),
+                    Hold::Nothing | Hold::Everything(_) => None,
+                })
+        };
+        let before = || guarded().flat_map(|(_, guard, slack)| guard.usages(&guard.now.op, slack));
+        let after = || {
+            guarded().flat_map(|(node, guard, slack)| {
+                guard
+                    .usages(&written[node].op, slack)
+                    .map(move |usage| (node, usage))
+            })
+        };
+        before().for_each(|usage| self.aliases.remove(usage));
+        after().for_each(|(_, usage)| self.aliases.add(usage));
+        let Some(stale) = after().find_map(|(node, usage)| {
+            Some(Stale {
+                node,
+                why: self.aliases.objection(usage)?,
+            })
+        }) else {
+            return Ok(());
+        };
+        after().for_each(|(_, usage)| self.aliases.remove(usage));
+        before().for_each(|usage| self.aliases.add(usage));
+        Err(stale)
+    }
+
+    fn follow(&mut self, written: &Verified, changed: &[NodeId]) -> Vec<NodeId> {
+        let mut planned = Vec::new();
+        let mut generated: FxHashMap<NodeId, Node> = FxHashMap::default();
+        for &id in changed {
+            match &mut self.holds[id.index()] {
+                Hold::Footprint(guard) => guard.now = Arc::clone(written.shared(id)),
+                Hold::Everything(_) => continue,
+                Hold::Nothing => {}
+            }
+            match &self.destinations[id.index()] {
+                Some(Destination {
+                    planned: kept,
+                    places: None,
+                }) => {
+                    self.graph.replace(*kept, Arc::clone(written.shared(id)));
+                    planned.push(*kept);
+                }
+                Some(Destination {
+                    planned: kernel,
+                    places: Some(places),
+                }) => {
+                    if let Op::Kernel(launch) = &mut generated
+                        .entry(*kernel)
+                        .or_insert_with(|| self.graph[*kernel].clone())
+                        .op
+                    {
+                        guards::patch(launch, &written[id].op, places, &self.options);
+                    }
+                }
+                None => {}
+            }
+        }
+        for (id, node) in generated {
+            self.graph.replace(id, Arc::new(node));
+            planned.push(id);
+        }
+        planned
+    }
+}

@@ -1,0 +1,418 @@
+//! What the passes build: the planned graph before any code is generated.
+
+use std::ops::Add;
+
+use cuweft_ir::{Edge, EdgeKind, NodeId, Op};
+use cuweft_ptx::compose::{Edit, Home, Leader, Seat};
+
+use crate::Level;
+use crate::cost::{Demand, Machine};
+use crate::survey::unit::StoreId;
+use crate::survey::{MAX_SHARED_BYTES, Survey};
+
+/// The most threads in a block.
+pub(crate) const MAX_THREADS: u32 = 1024;
+
+/// What each thread of such a block can have.
+const MAX_REGISTERS: u32 = 64;
+
+/// The work of one body. Each item comes after those that it depends on.
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub items: Vec<Item>,
+}
+
+/// One planned node.
+pub(crate) struct Item {
+    pub task: Task,
+    pub inputs: Vec<Input>,
+}
+
+/// An edge from an earlier item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Input {
+    pub from: usize,
+    pub kind: EdgeKind,
+}
+
+impl Input {
+    pub(crate) fn full(from: usize) -> Self {
+        Self {
+            from,
+            kind: EdgeKind::Full,
+        }
+    }
+
+    pub(crate) fn edge(self, ids: &[NodeId]) -> Edge {
+        Edge {
+            from: ids[self.from],
+            kind: self.kind,
+        }
+    }
+}
+
+pub(crate) enum Task {
+    /// A node as it was written.
+    Kept(NodeId),
+    /// An empty node that saves edges.
+    Join,
+    Conditional(NodeId, Vec<Schedule>),
+    Stage(Stage),
+    /// Stages and conditionals in one kernel, with barriers between them.
+    Resident(Scope, Vec<Task>),
+}
+
+/// The blocks of a resident kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Block,
+    Cluster,
+    Grid,
+}
+
+/// Independent lanes, side by side in one launch.
+pub(crate) struct Stage {
+    pub team: u32,
+    pub lanes: Vec<Lane>,
+    /// A one-block lane that every block runs first.
+    pub prologue: Option<Lane>,
+}
+
+/// Units whose dependences all stay within a block.
+#[derive(Clone, Default)]
+pub(crate) struct Lane {
+    /// By phase, then by seat, then in written order.
+    pub members: Vec<Member>,
+    /// The threads of each of its blocks.
+    pub team: u32,
+    /// Whether a member's barriers need exactly that many.
+    pub is_rigid: bool,
+    /// Whether its one member must end its kernel.
+    pub is_alone: bool,
+    pub blocks: u32,
+    /// The blocks that it takes in its stage: more, where that lets it share code with other lanes.
+    pub padded_blocks: u32,
+    pub demand: Demand,
+    pub size: Size,
+    /// For each run, the size and number of the elements of each register that stands for memory.
+    pub slots: Vec<Vec<(u32, u32)>>,
+    /// The shared memory that stands for global memory. The members' own comes after it.
+    pub home_bytes: u32,
+}
+
+/// A unit's place in its lane. Members with the same phase and seat form a run.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub node: NodeId,
+    /// The number of barriers before it.
+    pub phase: u32,
+    pub seating: Seating,
+    /// For each of its unit's touches.
+    pub treatments: Vec<Treatment>,
+}
+
+/// Which threads run a member's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seating {
+    pub seat: Seat,
+    /// The launch that those threads are counted in: the member's own, unless it follows another.
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub leader: Option<Leader>,
+}
+
+/// What stands for the memory that an access uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Treatment {
+    Memory,
+    Drop,
+    Register { slot: u32, publish: bool },
+    Shared { home: Home, publish: bool },
+}
+
+impl Treatment {
+    pub(crate) fn reaches_memory(self) -> bool {
+        match self {
+            Self::Memory => true,
+            Self::Drop => false,
+            Self::Register { publish, .. } | Self::Shared { publish, .. } => publish,
+        }
+    }
+
+    /// `pointer` is the place of the pointer that the access goes through.
+    pub(crate) fn edit(self, pointer: u32) -> Option<Edit> {
+        match self {
+            Self::Memory => None,
+            Self::Drop => Some(Edit::Drop),
+            Self::Register { slot, publish } => Some(Edit::Register { slot, publish }),
+            Self::Shared { home, publish } => Some(Edit::Shared {
+                pointer,
+                home,
+                publish,
+            }),
+        }
+    }
+}
+
+/// What counts against the limits of one kernel.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Size {
+    pub members: usize,
+    pub lines: usize,
+    pub argument_bytes: usize,
+    pub shared_bytes: u32,
+}
+
+impl Add for Size {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            members: self.members + other.members,
+            lines: self.lines + other.lines,
+            argument_bytes: self.argument_bytes + other.argument_bytes,
+            shared_bytes: self.shared_bytes + other.shared_bytes,
+        }
+    }
+}
+
+impl Size {
+    /// The limit that it passes, if any.
+    pub(crate) fn excess(self, survey: &Survey<'_>) -> Option<&'static str> {
+        // Compiling takes time in proportion to the code, and longer code misses the cache.
+        let lines = if survey.options.level == Level::Aggressive {
+            24_000
+        } else {
+            8_000
+        };
+        let argument_bytes = if survey.machine.architecture >= 70 {
+            32_000
+        } else {
+            4_000
+        };
+        match self {
+            Self { members, .. } if members > survey.options.max_fused.unwrap_or(usize::MAX) => {
+                Some("the options limit how many kernels join")
+            }
+            _ if self.lines > lines => Some("the code would be too long"),
+            _ if self.argument_bytes > argument_bytes => {
+                Some("there would be too many argument bytes")
+            }
+            _ if self.shared_bytes > MAX_SHARED_BYTES => {
+                Some("it would need too much shared memory")
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Lane {
+    pub(crate) fn runs(&self) -> impl Iterator<Item = &[Member]> {
+        self.members.chunk_by(Member::shares_run)
+    }
+
+    pub(crate) fn time(&self, machine: &Machine) -> f32 {
+        self.demand.time(self.blocks, machine.room(self.team))
+    }
+}
+
+impl Member {
+    pub(crate) fn shares_run(&self, other: &Self) -> bool {
+        (self.phase, self.seating.seat) == (other.phase, other.seating.seat)
+    }
+}
+
+impl Stage {
+    pub(crate) fn blocks(&self) -> u32 {
+        self.lanes.iter().map(|lane| lane.padded_blocks).sum()
+    }
+
+    /// That of its lanes, without the prologue.
+    pub(crate) fn demand(&self) -> Demand {
+        self.lanes
+            .iter()
+            .fold(Demand::default(), |all, lane| all.beside(lane.demand))
+    }
+
+    pub(crate) fn all_lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.prologue.iter().chain(&self.lanes)
+    }
+
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+        self.all_lanes().flat_map(|lane| &lane.members)
+    }
+
+    /// Whether its teams can be parts of a block of any size, and go on to other work.
+    pub(crate) fn can_share_blocks(&self, survey: &Survey<'_>) -> bool {
+        let is_light = |member: &Member| match &survey.written[member.node].op {
+            Op::Kernel(launch) => launch.kernel.facts.registers.unwrap_or(0) <= MAX_REGISTERS,
+            _ => true,
+        };
+        self.all_lanes().all(|lane| !lane.is_alone) && self.members().all(is_light)
+    }
+
+    /// The shared memory of each team.
+    pub(crate) fn shared_bytes(&self) -> u32 {
+        self.lanes
+            .iter()
+            .map(|lane| lane.size.shared_bytes)
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// The threads of each block when it is a kernel of its own. A prologue is paid for in each
+    /// block, so its blocks hold as many teams as one multiprocessor is given.
+    pub(crate) fn threads(&self, machine: &Machine) -> u32 {
+        match &self.prologue {
+            Some(prologue) => prologue
+                .team
+                .max(self.team * self.teams_in(machine.multiprocessors)),
+            None => self.team,
+        }
+    }
+
+    /// The teams in each block when it has only so many blocks.
+    pub(crate) fn teams_in(&self, blocks: u32) -> u32 {
+        self.teams_within(MAX_THREADS)
+            .min(self.blocks().div_ceil(blocks))
+    }
+
+    /// The most teams that fit in a block of so many threads.
+    pub(crate) fn teams_within(&self, threads: u32) -> u32 {
+        let free = MAX_SHARED_BYTES
+            - self
+                .prologue
+                .as_ref()
+                .map_or(0, |lane| lane.size.shared_bytes);
+        let by_memory = free.checked_div(self.shared_bytes()).unwrap_or(u32::MAX);
+        (threads / self.team)
+            .min(by_memory)
+            .min(cuweft_ptx::compose::MAX_TEAMS)
+    }
+
+    pub(crate) fn time(&self, machine: &Machine) -> f32 {
+        let mut room = machine.room(self.threads(machine));
+        room.resident *= self.teams_within(self.threads(machine));
+        self.demand().time(self.blocks(), room)
+            + self
+                .prologue
+                .as_ref()
+                .map_or(0.0, |lane| lane.time(machine))
+    }
+
+    /// Lanes with the same code are counted once, since they will share it.
+    pub(crate) fn size(&self, survey: &Survey<'_>) -> Size {
+        let mut seen = rustc_hash::FxHashSet::default();
+        let counted = |lane: &Lane| Size {
+            lines: if seen.insert(likeness(lane, survey)) {
+                lane.size.lines
+            } else {
+                0
+            },
+            shared_bytes: 0,
+            ..lane.size
+        };
+        self.all_lanes()
+            .map(counted)
+            .fold(Size::default(), Size::add)
+    }
+}
+
+/// A number that is equal for lanes that are likely to have the same code.
+pub(crate) fn likeness(lane: &Lane, survey: &Survey<'_>) -> u64 {
+    use std::hash::{Hash, Hasher};
+    let mut hasher = rustc_hash::FxHasher::default();
+    lane.blocks.next_power_of_two().hash(&mut hasher);
+    for member in &lane.members {
+        let traced = survey.unit(member.node).code();
+        let fixed_grid =
+            traced.footprint.busy_threads.is_none() || traced.call.known.code.reads_grid();
+        std::ptr::from_ref(traced.call.known).hash(&mut hasher);
+        (
+            member.seating.seat,
+            traced.shape().block,
+            fixed_grid.then_some(traced.shape().grid),
+        )
+            .hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+impl Task {
+    /// Visits this task and all those inside it.
+    pub(crate) fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Task)) {
+        visit(self);
+        match self {
+            Self::Kept(_) | Self::Join | Self::Stage(_) => {}
+            Self::Conditional(_, bodies) => {
+                bodies
+                    .iter()
+                    .flat_map(|body| &body.items)
+                    .for_each(|item| item.task.walk(visit));
+            }
+            Self::Resident(_, tasks) => tasks.iter().for_each(|task| task.walk(visit)),
+        }
+    }
+
+    pub(crate) fn for_each_stage<'a>(&'a self, mut visit: impl FnMut(&'a Stage)) {
+        self.walk(&mut |task| {
+            if let Self::Stage(stage) = task {
+                visit(stage);
+            }
+        });
+    }
+
+    /// The conditional nodes that it is or holds.
+    pub(crate) fn conditionals(&self) -> Vec<NodeId> {
+        let mut nodes = Vec::new();
+        self.walk(&mut |task| {
+            if let Self::Conditional(node, _) = task {
+                nodes.push(*node);
+            }
+        });
+        nodes
+    }
+
+    /// Visits the stores whose memory it needs, inside its bodies too.
+    pub(crate) fn for_each_store(&self, survey: &Survey<'_>, mut visit: impl FnMut(StoreId)) {
+        self.walk(&mut |task| match task {
+            Self::Kept(node) => survey.written[*node]
+                .op
+                .for_each_view(|view, _| visit(view.buffer.id())),
+            Self::Stage(stage) => {
+                for member in stage.members() {
+                    let references = survey
+                        .unit(member.node)
+                        .code()
+                        .call
+                        .references
+                        .iter()
+                        .enumerate();
+                    let placed =
+                        references.filter(|(index, _)| member.needs_address(*index, survey));
+                    placed.for_each(|(_, reference)| {
+                        visit(crate::survey::store_of(&reference.target))
+                    });
+                }
+            }
+            Self::Join | Self::Conditional(..) | Self::Resident(..) => {}
+        });
+    }
+}
+
+impl Member {
+    /// Whether one of its references must still point at memory.
+    pub(crate) fn needs_address(&self, reference: usize, survey: &Survey<'_>) -> bool {
+        let unit = survey.unit(self.node);
+        let store = crate::survey::store_of(&unit.code().call.references[reference].target);
+        let mut through = unit
+            .touches
+            .iter()
+            .zip(&self.treatments)
+            .filter(|(touch, _)| touch.reference == reference);
+        let is_used = through.clone().next().is_some();
+        !is_used
+            || !survey.stores[&store].is_private()
+            || through.any(|(_, treatment)| treatment.reaches_memory())
+    }
+}

@@ -1,0 +1,146 @@
+//! What is known of each kernel, worked out once and kept with it.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuweft_ir::{Kernel, Launch, Reference, Shape, Target};
+use cuweft_ptx::analysis::{Analysis, Obstacle, Summary};
+use cuweft_ptx::footprint::{Footprint, Inputs};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+/// The most footprints kept for one kernel.
+const MAX_FOOTPRINTS: usize = 1024;
+
+type Offsets = SmallVec<[u32; 8]>;
+
+pub(crate) struct Known {
+    pub name: String,
+    pub code: Arc<Analysis>,
+    /// The argument bytes that footprints depend on.
+    pub steering: Vec<Range<usize>>,
+    summaries: Mutex<FxHashMap<Offsets, Summary>>,
+    footprints: Mutex<FxHashMap<Question, Arc<Footprint>>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Question {
+    shape: Shape,
+    pointers: Offsets,
+    steering: SmallVec<[u8; 64]>,
+    changing: Vec<Range<usize>>,
+}
+
+/// Why a kernel's accesses are unknown; `None` if it has no PTX.
+pub(crate) type Opaque = Option<Obstacle>;
+
+impl Known {
+    pub(crate) fn analyse(module: &Arc<cuweft_ptx::Module>, name: &str) -> Result<Self, Opaque> {
+        let code = Arc::new(Analysis::of(module, module.kernel(name).ok_or(None)?)?);
+        Ok(Self {
+            name: name.to_owned(),
+            steering: code.steering_arguments().collect(),
+            code,
+            summaries: Mutex::default(),
+            footprints: Mutex::default(),
+        })
+    }
+
+    fn of(kernel: &Kernel) -> Result<&Self, Opaque> {
+        let analyse = || Self::analyse(kernel.module.ptx.as_ref().ok_or(None)?, &kernel.name);
+        let cached = kernel.analysis.get_or_init(|| Box::new(analyse()));
+        let known: &Result<Self, Opaque> = cached.downcast_ref().expect("only this crate sets it");
+        known.as_ref().map_err(Clone::clone)
+    }
+}
+
+/// A launch of a known kernel: a written one, or one that does the work of a copy or a fill.
+pub(crate) struct Call<'a> {
+    pub known: &'a Known,
+    pub shape: Shape,
+    pub arguments: Cow<'a, [u8]>,
+    pub references: Cow<'a, [Reference]>,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn of(launch: &'a Launch) -> Result<Self, Opaque> {
+        Ok(Self {
+            known: Known::of(&launch.kernel)?,
+            shape: launch.shape,
+            arguments: Cow::Borrowed(&launch.arguments),
+            references: Cow::Borrowed(&launch.references),
+        })
+    }
+
+    /// The references that footprints number as pointers. An empty view may have any address.
+    pub(crate) fn pointers(&self) -> impl Iterator<Item = (usize, &Reference)> {
+        self.references
+            .iter()
+            .enumerate()
+            .filter(|(_, reference)| !is_empty_view(reference))
+    }
+
+    /// Where the argument byte `at` went, given where each parameter did.
+    pub(crate) fn place_of(&self, at: u32, places: &[u32]) -> Option<u32> {
+        self.known
+            .code
+            .parameters()
+            .zip(places)
+            .find_map(|((parameter, _), place)| {
+                let within = at.checked_sub(parameter.offset as u32)?;
+                (within < parameter.size as u32).then_some(place + within)
+            })
+    }
+
+    fn pointer_offsets(&self) -> Offsets {
+        self.pointers().map(|(_, reference)| reference.at).collect()
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        let mut summaries = self.known.summaries.lock();
+        let entry = summaries.entry(self.pointer_offsets());
+        *entry.or_insert_with_key(|pointers| self.known.code.summary(pointers))
+    }
+
+    /// A footprint that holds whatever the `changing` argument bytes are.
+    pub(crate) fn footprint(&self, changing: &[Range<usize>]) -> Arc<Footprint> {
+        let unplaced = self
+            .references
+            .iter()
+            .filter(|reference| is_empty_view(reference));
+        let unplaced = unplaced.map(|reference| reference.at as usize..reference.at as usize + 8);
+        let changing: Vec<_> = changing.iter().cloned().chain(unplaced).collect();
+        let steering = self.known.steering.iter().flat_map(Clone::clone);
+        let fixed = steering.filter(|at| !changing.iter().any(|range| range.contains(at)));
+        let question = Question {
+            shape: self.shape,
+            pointers: self.pointer_offsets(),
+            steering: fixed
+                .filter_map(|at| self.arguments.get(at).copied())
+                .collect(),
+            changing,
+        };
+        if let Some(known) = self.known.footprints.lock().get(&question) {
+            return Arc::clone(known);
+        }
+        let footprint = Arc::new(self.known.code.footprint(&Inputs {
+            grid: self.shape.grid,
+            block: self.shape.block,
+            arguments: &self.arguments,
+            pointers: &question.pointers,
+            changing: &question.changing,
+        }));
+        let mut footprints = self.known.footprints.lock();
+        if footprints.len() == MAX_FOOTPRINTS {
+            footprints.clear();
+        }
+        footprints.insert(question, Arc::clone(&footprint));
+        footprint
+    }
+}
+
+fn is_empty_view(reference: &Reference) -> bool {
+    matches!(&reference.target, Target::View(view) if view.bytes == 0)
+}

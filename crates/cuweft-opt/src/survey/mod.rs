@@ -1,0 +1,295 @@
+//! What each written node is to the optimizer, and who uses each buffer.
+
+pub(crate) mod kernels;
+pub(crate) mod unit;
+
+use std::fmt;
+
+use cuweft_ir::verify::Verified;
+use cuweft_ir::{
+    Attributes, BodyId, Buffer, DeviceInfo, EdgeKind, Launch, MemoryKind, NodeId, Op, Target,
+};
+use cuweft_ptx::analysis::Obstacle;
+use rustc_hash::FxHashMap;
+
+use crate::cost::Machine;
+use crate::passes::copies;
+use crate::plan::history::History;
+use crate::{Options, Pass};
+use kernels::Call;
+use unit::{StoreId, Unit};
+
+/// The most static shared memory that a kernel may declare.
+pub(crate) const MAX_SHARED_BYTES: u32 = 48 << 10;
+
+pub(crate) enum Role<'a> {
+    /// It runs as written, and nothing moves across it.
+    Wall(Why),
+    Unit(Unit<'a>),
+    /// A unit whose results nothing reads.
+    Dead(Unit<'a>),
+    /// It only orders its neighbours.
+    Nothing,
+}
+
+/// Why a node is a wall.
+#[derive(Clone, Debug)]
+pub(crate) enum Why {
+    Kind,
+    NoPtx,
+    Code(Obstacle),
+    Because(&'static str),
+    Refused(String),
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kind => f.write_str("nothing moves across a node of its kind"),
+            Self::NoPtx => {
+                f.write_str("its kernel has no PTX to read; load it from PTX or CUDA C++")
+            }
+            Self::Code(obstacle) => obstacle.fmt(f),
+            Self::Because(reason) => f.write_str(reason),
+            Self::Refused(error) => {
+                write!(f, "the device refused the kernel generated for it: {error}")
+            }
+        }
+    }
+}
+
+/// Who uses a buffer or a condition. Walls count as reading and writing all that they are given.
+#[derive(Default)]
+pub(crate) struct Store {
+    pub buffer: Option<Buffer>,
+    pub readers: Vec<NodeId>,
+    pub writers: Vec<NodeId>,
+    /// Whether a unit writes it.
+    pub changes: bool,
+    /// Whether its address may be kept, for a wall to use later.
+    pub escapes: bool,
+    /// For a temporary, which nothing outside the graph sees: the body that allocates it.
+    pub home: Option<BodyId>,
+    pub free: Option<NodeId>,
+}
+
+impl Store {
+    /// Whether its readers and writers are all there are.
+    pub(crate) fn is_private(&self) -> bool {
+        self.home.is_some() && !self.escapes
+    }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.buffer
+            .as_ref()
+            .is_some_and(|buffer| buffer.kind != MemoryKind::Device)
+    }
+}
+
+pub(crate) struct Survey<'a> {
+    pub written: &'a Verified,
+    pub options: &'a Options,
+    pub history: &'a History,
+    pub machine: Machine,
+    pub roles: Vec<Role<'a>>,
+    pub stores: FxHashMap<StoreId, Store>,
+}
+
+impl<'a> Survey<'a> {
+    pub(crate) fn new(
+        written: &'a Verified,
+        options: &'a Options,
+        device: &DeviceInfo,
+        history: &'a History,
+    ) -> Self {
+        let mut survey = Self {
+            written,
+            options,
+            history,
+            machine: Machine::new(device, options),
+            roles: Vec::new(),
+            stores: FxHashMap::default(),
+        };
+        survey
+            .roles
+            .resize_with(written.node_slots(), || Role::Nothing);
+        for body in written.bodies() {
+            for &id in written.order().nodes_in(body) {
+                let role = survey.role(id, device);
+                survey.record(id, &role);
+                survey.roles[id.index()] = role;
+            }
+        }
+        survey.find_temporaries();
+        survey
+    }
+
+    pub(crate) fn unit(&self, id: NodeId) -> &Unit<'a> {
+        match &self.roles[id.index()] {
+            Role::Unit(unit) => unit,
+            Role::Wall(_) | Role::Dead(_) | Role::Nothing => {
+                unreachable!("{id} was scheduled as a unit")
+            }
+        }
+    }
+
+    pub(crate) fn runs(&self, pass: Pass) -> bool {
+        self.options.runs(pass)
+    }
+
+    pub(crate) fn position(&self, id: NodeId) -> usize {
+        self.written.order().position(id)
+    }
+
+    fn role(&self, id: NodeId, device: &DeviceInfo) -> Role<'a> {
+        let (written, wall) = (self.written, |reason| Role::Wall(Why::Because(reason)));
+        let (node, slack) = (&written[id], self.history.slack(id));
+        let has_special_edge = written
+            .inputs(id)
+            .iter()
+            .any(|edge| edge.kind != EdgeKind::Full)
+            || (written.outputs(id).iter()).any(|&to| written.edge(id, to) != Some(EdgeKind::Full));
+        match &node.op {
+            _ if let Some(why) = &slack.wall => Role::Wall(why.clone()),
+            Op::Empty | Op::Alloc(_) => Role::Nothing,
+            Op::Free(buffer) if buffer.is_graph_buffer() => Role::Nothing,
+            op if !op.kind().can_be_disabled() => Role::Wall(Why::Kind),
+            _ if has_special_edge => wall("it has a programmatic or launch-order edge of its own"),
+            _ if !node.enabled => wall("it is disabled, and may be enabled again"),
+            op if op.is_no_op() => Role::Nothing,
+            op if op.device() != Some(device.id) => {
+                wall("it runs on another device than the graph")
+            }
+            Op::Kernel(launch) => self.kernel_role(id, launch),
+            op => Role::Unit(match copies::as_kernel(op, self.options) {
+                Ok(call) => Unit::of_call(id, call, slack),
+                Err(reason) => Unit::of_transfer(id, op, reason),
+            }),
+        }
+    }
+
+    fn kernel_role(&self, id: NodeId, launch: &'a Launch) -> Role<'a> {
+        let wall = |reason| Role::Wall(Why::Because(reason));
+        let call = match Call::of(launch) {
+            Ok(call) => call,
+            Err(obstacle) => return Role::Wall(obstacle.map_or(Why::NoPtx, Why::Code)),
+        };
+        if let Some(obstacle) = call.known.code.obstacle() {
+            return Role::Wall(Why::Code(obstacle.clone()));
+        }
+        if launch.attributes.cooperative || launch.attributes.cluster.is_some() {
+            return wall("it is a cooperative or cluster launch");
+        }
+        let shared_bytes = call
+            .known
+            .code
+            .shared_layout(launch.shape.shared_bytes)
+            .bytes;
+        let mut unit = Unit::of_call(id, call, self.history.slack(id));
+        let footprint = &unit.code().footprint;
+        if footprint.touches_elsewhere || footprint.touches_variables {
+            return wall(
+                "it may use a pointer that it loads or is given as a number; pass views instead",
+            );
+        }
+        let threads = launch
+            .shape
+            .blocks()
+            .saturating_mul(launch.shape.threads_per_block());
+        unit.stays = match () {
+            () if launch.attributes != Attributes::default() => {
+                Some("it has launch attributes of its own")
+            }
+            () if shared_bytes > MAX_SHARED_BYTES.into() => {
+                Some("it has more than 48 KiB of shared memory")
+            }
+            () if threads > 1 << 30 => Some("it has more than 2^30 threads"),
+            () => None,
+        };
+        Role::Unit(unit)
+    }
+
+    fn record(&mut self, id: NodeId, role: &Role<'_>) {
+        let (op, is_wall) = (&self.written[id].op, matches!(role, Role::Wall(_)));
+        let once = |list: &mut Vec<NodeId>| list.extend((list.last() != Some(&id)).then_some(id));
+        let as_wall = |store: &mut Store| {
+            once(&mut store.readers);
+            once(&mut store.writers);
+            store.escapes |= matches!(op, Op::Kernel(_));
+        };
+        op.for_each_view(|view, _| {
+            let store = self.stores.entry(view.buffer.id()).or_default();
+            store.buffer.get_or_insert_with(|| view.buffer.clone());
+            if is_wall {
+                as_wall(store);
+            }
+        });
+        op.for_each_condition(|condition| {
+            let store = self.stores.entry(condition.id()).or_default();
+            if is_wall && matches!(op, Op::Kernel(_)) {
+                as_wall(store);
+            }
+        });
+        let Role::Unit(unit) = role else { return };
+        for touch in &unit.touches {
+            let store = self.stores.entry(touch.store).or_default();
+            store.changes |= touch.writes();
+            touch.reads().then(|| once(&mut store.readers));
+            touch.writes().then(|| once(&mut store.writers));
+        }
+        let Some(traced) = &unit.traced else { return };
+        for (index, (_, reference)) in traced.call.pointers().enumerate() {
+            let store = self.stores.entry(store_of(&reference.target)).or_default();
+            store.escapes |= traced.footprint.leaks.contains(index);
+        }
+    }
+
+    fn find_temporaries(&mut self) {
+        for (id, node) in self.written.nodes() {
+            if let Op::Free(buffer) = &node.op {
+                self.stores.entry(buffer.id()).or_default().free = Some(id);
+            }
+        }
+        for (id, node) in self.written.nodes() {
+            if let Op::Alloc(buffer) = &node.op {
+                let (store, body) = (
+                    self.stores.entry(buffer.id()).or_default(),
+                    self.written.body_of(id),
+                );
+                let is_temporary =
+                    buffer.placed().is_none() && (store.free.is_some() || body != BodyId::ROOT);
+                store.buffer = Some(buffer.clone());
+                store.home = is_temporary.then_some(body);
+            }
+        }
+    }
+
+    /// The nodes that may read what `writer` stores in a private temporary.
+    pub(crate) fn later_readers(
+        &self,
+        store: &'a Store,
+        writer: NodeId,
+    ) -> impl Iterator<Item = NodeId> {
+        // In its own body a temporary starts afresh on each pass, so earlier nodes see nothing.
+        let home = store
+            .home
+            .filter(|&home| home == self.written.body_of(writer));
+        let is_earlier = move |reader| {
+            let beside = home.and_then(|home| self.written.lift(reader, home));
+            beside.is_some_and(|beside| self.position(beside) < self.position(writer))
+        };
+        store
+            .readers
+            .iter()
+            .rev()
+            .copied()
+            .filter(move |&reader| !is_earlier(reader))
+    }
+}
+
+pub(crate) fn store_of(target: &Target) -> StoreId {
+    match target {
+        Target::View(view) | Target::Object { view, .. } => view.buffer.id(),
+        Target::Condition(condition) => condition.id(),
+    }
+}
