@@ -93,3 +93,20 @@ pub use work::{
     Arg, Dims, Element, HostCall, HostViews, IntoArgs, KernelArg, KernelCall, MemoryOp, NodeParams,
     Reads, Semaphore, Shape, Test, Writes,
 };
+
+// The manual's snippets run as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/graphs.md")]
+struct Graphs;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/memory.md")]
+struct Memory;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/updates.md")]
+struct Updates;
