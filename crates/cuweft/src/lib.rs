@@ -69,7 +69,7 @@ pub use cuweft_ir::{
     DeviceInfo, DeviceKind, EdgeKind, KernelFacts, MemoryKind, NodeId, NodeName,
     OpKind as NodeKind, Rows, Side, Strided,
 };
-pub use cuweft_opt::{Level, Options as OptimizerOptions, Pass};
+pub use cuweft_opt::{Analysis, Level, Options as OptimizerOptions, Pass};
 pub use cuweft_ptx::ParseError;
 
 pub use device::Device;

@@ -6,10 +6,14 @@ use std::sync::Arc;
 
 use cuweft_ir::dot::{Detail, Dot};
 use cuweft_ir::{BodyId, NodeName};
+use cuweft_opt::{Analysis, Options};
 
+use super::expand::expand;
+use super::program::Program;
 use super::{Exec, ExecOptions};
-use crate::Node;
+use crate::device::ForPlanning;
 use crate::error::Result;
+use crate::{Device, Graph, Node};
 
 /// The state of one node in an executable. It keeps nothing alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +70,25 @@ impl fmt::Display for ExecSnapshot {
                     if *enabled { "enabled" } else { "disabled" }
                 )
             })
+    }
+}
+
+impl Graph {
+    /// Verifies it and gives figures about it, and about what the optimizer would make of it on
+    /// `device`. Children count as their contents, and the nodes that cuweft adds count too.
+    pub fn analyze(&self, device: &Device, options: &Options) -> Result<Analysis> {
+        let program = Program::of(self)?;
+        let expanded = expand(
+            &program.graph,
+            &program.outputs,
+            device.id().kind,
+            &Arc::default(),
+        )?;
+        Ok(cuweft_opt::analyze(
+            &expanded,
+            options,
+            &ForPlanning(device.id()),
+        ))
     }
 }
 

@@ -81,8 +81,12 @@ impl ExecOptions {
             options.optimizer.level = Level::None;
         }
         if self.device_launch {
-            // The driver documents no programmatic edges in graphs that kernels launch.
-            options.optimizer.disabled.push(Pass::Overlap);
+            // The driver documents neither programmatic edges nor cooperative grids in graphs that
+            // kernels launch.
+            options
+                .optimizer
+                .disabled
+                .extend([Pass::Overlap, Pass::Absorb]);
         }
         Ok(options)
     }

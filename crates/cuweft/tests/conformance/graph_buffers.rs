@@ -167,7 +167,8 @@ fn taking_an_address_pins_a_buffer_where_a_pointer_table_finds_it() -> Result<()
         assert_eq!(out.read()?, [11, 11]);
         // Instantiated before the pin, it too must use the pinned memory.
         f.launch(&mut early)?;
-        f.stream.push(f.block("add_through", 2, (&table, 5))?)?;
+        f.stream.push(f.single("offset", (&out, range.start, 0))?)?;
+        assert_eq!(out.read()?, [1, 11]);
         assert_eq!(
             [
                 exec.take_output(&scratch)?.read()?,

@@ -255,3 +255,35 @@ fn a_registry_keeps_graphs_and_executables_by_name() -> Result<()> {
         Ok(())
     })
 }
+
+/// ```text
+/// fill - add - add
+/// add
+/// ```
+#[test]
+fn an_analysis_counts_nodes_depth_opportunities_and_memory() -> Result<()> {
+    check(|f| {
+        let (x, y, graph) = (f.ints(&[0; 8])?, f.ints(&[0; 4])?, Graph::new());
+        f.add(&f.add(&graph.fill(&x, 1)?, &x, 1)?, &x, 2)?;
+        f.add(&graph, &y, 1)?;
+        let analysis = graph.analyze(&f.device, &Default::default())?;
+        assert_eq!(
+            [
+                analysis.nodes,
+                analysis.edges,
+                analysis.critical_path,
+                analysis.parallel_opportunities
+            ],
+            [4, 2, 3, 1]
+        );
+        assert_eq!(
+            analysis.kinds,
+            [(NodeKind::Kernel, 3), (NodeKind::Fill, 1)].into()
+        );
+        assert_eq!(
+            (analysis.fusion_opportunities, analysis.memory_bytes),
+            (3, 48)
+        );
+        Ok(())
+    })
+}
