@@ -6,6 +6,7 @@ mod cublas;
 mod device_launch;
 mod foreign;
 mod guest;
+mod limits;
 mod native;
 #[cfg(unix)]
 mod semaphores;
