@@ -44,7 +44,7 @@ const DRIVER: Library = Library {
         cuStreamCreate cuStreamDestroy_v2 cuStreamQuery
         cuStreamSynchronize cuStreamWaitEvent cuStreamBatchMemOp_v2
         cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamIsCapturing
-        cuThreadExchangeStreamCaptureMode
+        cuStreamBeginCaptureToGraph cuStreamGetCaptureInfo_v3 cuThreadExchangeStreamCaptureMode
         cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
         cuEventElapsedTime
         cuImportExternalSemaphore cuDestroyExternalSemaphore

@@ -162,7 +162,7 @@ mod tests {
             budget: Duration::ZERO,
             extra: vec![Way::Eager, Way::Unoptimized],
         };
-        for case in cases(Sizes::Small, &[]) {
+        for case in cases(Sizes::Small, &[], &bench.session.device) {
             let comparison = bench.compare(&(case.build)()?).context(case.workload)?;
             assert!(comparison.identical, "{}", case.workload);
             assert_eq!(comparison.baseline().is_some(), bench.gpu.is_some());

@@ -5,11 +5,12 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
-use cuweft::{Arg, Buffer, Device, Exec, ExecOptions, Graph, Kernel, Module, Ops, Param};
+use cuweft::{Arg, Buffer, Device, Error, Exec, ExecOptions, Graph, Kernel, Module, Ops, Param};
 use cuweft::{Path, Shape, Stream, View};
 
+use crate::cublas;
 use crate::measure::{Runner, timed};
-use crate::program::{Argument, Array, Inputs, Launch, Outputs, Program, Role, Step};
+use crate::program::{Argument, Array, Gemm, Inputs, Launch, Outputs, Program, Role, Step};
 
 /// A device, a stream, and the modules loaded so far.
 pub(crate) struct Session {
@@ -94,6 +95,19 @@ impl<'a> Arrays<'a> {
         unsafe { on.launch(&kernel, Shape::new(grid, block), arguments) }.map(drop)
     }
 
+    fn gemm(&self, on: &impl Ops, gemm: &Gemm) -> cuweft::Result<()> {
+        let uses = gemm.arrays.map(|array| self.view(array).as_bytes());
+        let [out, workspace, a, b] = uses.each_ref().map(View::address);
+        let addresses = [out?, workspace?, a?, b?];
+        cublas::prepare().map_err(Error::other)?;
+        // SAFETY: cuBLAS touches only `uses`, which the work keeps.
+        unsafe {
+            on.foreign(&uses, |stream| {
+                cublas::submit(stream, gemm, addresses).map_err(Error::other)
+            })
+        }
+    }
+
     fn write_request(&self, inputs: &Inputs) -> Result<()> {
         let request = self.request.map(|array| self.view(array).as_bytes());
         Ok(request.map_or(Ok(()), |view| view.write(&inputs.request))?)
@@ -147,6 +161,7 @@ impl<'a> Written<'a> {
             Step::Launch(launch) => {
                 (self.arrays).launch(path, launch, |input| (&self.parameters[input]).into())
             }
+            Step::Gemm(gemm) => self.arrays.gemm(path, gemm),
             Step::Copy { to, from } => path.copy(view(to), view(from)).map(drop),
             Step::Zero(array) => path.fill(view(array), 0).map(drop),
             Step::If { flag, body } => {
@@ -220,6 +235,7 @@ impl<'a> Eager<'a> {
             Step::Launch(launch) => {
                 (self.0).launch(stream, launch, |input| inputs.changing[input].into())
             }
+            Step::Gemm(gemm) => self.0.gemm(stream, gemm),
             Step::Copy { to, from } => stream.copy(view(to), view(from)).map(drop),
             Step::Zero(array) => stream.fill(view(array), 0).map(drop),
             Step::If { flag, body } if is_set(flag)? => self.submit(body, inputs),

@@ -3,6 +3,7 @@
 
 mod compare;
 mod costs;
+mod cublas;
 mod direct;
 mod heap;
 mod library;
@@ -128,7 +129,7 @@ impl Options {
 
     fn compare(&self, bench: &mut Bench, suites: &[Sizes]) -> Result<()> {
         let (mut rows, mut failures) = (Vec::new(), 0);
-        for (sizes, cases) in self.select(suites)? {
+        for (sizes, cases) in self.select(bench, suites)? {
             let eager = (sizes != Sizes::Sweep).then_some(Way::Eager);
             let unoptimized = self.unoptimized.then_some(Way::Unoptimized);
             bench.extra = eager.into_iter().chain(unoptimized).collect();
@@ -180,7 +181,7 @@ impl Options {
 
     fn print_plans(&self, bench: &Bench, suites: &[Sizes]) -> Result<()> {
         for case in self
-            .select(suites)?
+            .select(bench, suites)?
             .into_iter()
             .flat_map(|(_, cases)| cases)
         {
@@ -202,8 +203,13 @@ impl Options {
     }
 
     /// The cases that pass the filters, leaving out suites that have none.
-    fn select(&self, suites: &[Sizes]) -> Result<Vec<(Sizes, Vec<Case>)>> {
-        let cases = |&sizes: &Sizes| (sizes, workloads::cases(sizes, &self.matrix));
+    fn select(&self, bench: &Bench, suites: &[Sizes]) -> Result<Vec<(Sizes, Vec<Case>)>> {
+        let cases = |&sizes: &Sizes| {
+            (
+                sizes,
+                workloads::cases(sizes, &self.matrix, &bench.session.device),
+            )
+        };
         let mut suites: Vec<_> = suites.iter().map(cases).collect();
         let all = || suites.iter().flat_map(|(_, cases)| cases);
         for filter in &self.filters {

@@ -141,8 +141,16 @@ impl Launch {
     }
 }
 
+/// `out = a b` for square f32 matrices, by cuBLAS.
+pub(crate) struct Gemm {
+    pub(crate) width: usize,
+    /// `out` and the workspace, which are written, then `a` and `b`.
+    pub(crate) arrays: [Array; 4],
+}
+
 pub(crate) enum Step {
     Launch(Launch),
+    Gemm(Gemm),
     Copy {
         to: Array,
         from: Array,
@@ -171,7 +179,7 @@ impl Step {
     /// The nodes that it takes in a hand-built graph, where an `If` needs a kernel to set it.
     pub(crate) fn nodes(&self) -> usize {
         match self {
-            Self::Launch(_) | Self::Copy { .. } | Self::Zero(_) => 1,
+            Self::Launch(_) | Self::Gemm(_) | Self::Copy { .. } | Self::Zero(_) => 1,
             Self::If { body, .. } => 2 + body.iter().map(Self::nodes).sum::<usize>(),
             Self::Repeat { body, .. } => 1 + body.iter().map(Self::nodes).sum::<usize>(),
         }
@@ -185,6 +193,9 @@ impl Step {
                     Argument::Out(array) => Some((array, Access::Write)),
                     _ => None,
                 })
+                .collect(),
+            Self::Gemm(gemm) => (gemm.arrays.into_iter())
+                .zip([Access::Write, Access::Write, Access::Read, Access::Read])
                 .collect(),
             Self::Copy { to, from } => vec![(*to, Access::Write), (*from, Access::Read)],
             Self::Zero(array) => vec![(*array, Access::Write)],

@@ -7,7 +7,7 @@ use std::ffi::{CString, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cuweft_cuda::driver::sys::*;
 use cuweft_cuda::driver::{Driver, output};
 
@@ -252,6 +252,46 @@ impl<'gpu> Graph<'gpu> {
             ..Default::default()
         };
         self.add(after, &mut params)
+    }
+
+    /// Adds what `submit` puts on a stream, and returns the node that this ends in.
+    pub(super) fn add_captured(
+        &self,
+        after: &[CUgraphNode],
+        submit: impl FnOnce(CUstream) -> Result<()>,
+    ) -> Result<CUgraphNode> {
+        let (driver, stream) = (&self.gpu.driver, self.gpu.stream);
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut ends, mut count) = (null(), 0);
+        // SAFETY: the pointers are valid for each call, and the list of ends is read before the
+        // next call on the stream.
+        unsafe {
+            driver.cuStreamBeginCaptureToGraph(
+                stream,
+                self.raw,
+                after.as_ptr(),
+                null(),
+                after.len(),
+                mode,
+            )?;
+            let last = submit(stream).and_then(|()| {
+                let (id, graph, edges) = (null_mut(), null_mut(), null_mut());
+                driver.cuStreamGetCaptureInfo_v3(
+                    stream,
+                    &mut status,
+                    id,
+                    graph,
+                    &mut ends,
+                    edges,
+                    &mut count,
+                )?;
+                ensure!(count == 1, "the captured calls end in {count} nodes");
+                Ok(*ends)
+            });
+            let ended = output(|graph| driver.cuStreamEndCapture(stream, graph));
+            last.and_then(|last| Ok(ended.map(|_| last)?))
+        }
     }
 
     /// A condition that each launch of the graph starts at 1.

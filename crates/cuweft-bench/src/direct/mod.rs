@@ -11,6 +11,7 @@ use cuweft_cuda::driver::sys::{CUgraphConditionalNodeType as Kind, CUgraphNode};
 pub(crate) use edges::Edges;
 use gpu::{Call, Exec, Gpu, Graph, Memory};
 
+use crate::cublas;
 use crate::measure::{Runner, timed};
 use crate::program::{Argument, Array, Inputs, Launch, Outputs, Program, Role, Shape, Step};
 
@@ -143,6 +144,14 @@ impl<'a> Builder<'a> {
     ) -> Result<CUgraphNode> {
         match step {
             Step::Launch(launch) => self.add_launch(graph, after, launch, within),
+            Step::Gemm(gemm) => {
+                let addresses = gemm.arrays.map(|array| self.memory_of(array).address);
+                cublas::prepare()?;
+                // SAFETY: the arrays outlive the graph.
+                graph.add_captured(after, |stream| unsafe {
+                    cublas::submit(stream, gemm, addresses)
+                })
+            }
             Step::Copy { to, from } => {
                 graph.add_copy(after, self.memory_of(*to), self.memory_of(*from))
             }

@@ -18,6 +18,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use cuweft::Device;
 
 use crate::program::{Argument, Array, Program, Shape, THREADS, Workload};
 
@@ -73,7 +74,7 @@ impl fmt::Display for Case {
 }
 
 /// Every workload at the given sizes. The solver also runs on each of `matrices`.
-pub(crate) fn cases(sizes: Sizes, matrices: &[PathBuf]) -> Vec<Case> {
+pub(crate) fn cases(sizes: Sizes, matrices: &[PathBuf], device: &Device) -> Vec<Case> {
     let cases = [
         chain::cases(sizes),
         wide::cases(sizes),
@@ -84,7 +85,7 @@ pub(crate) fn cases(sizes: Sizes, matrices: &[PathBuf]) -> Vec<Case> {
         request::cases(sizes),
         stencil::cases(sizes),
         rebind::cases(sizes),
-        opaque::cases(sizes),
+        opaque::cases(sizes, device),
         image::cases(sizes),
         ode::cases(sizes),
         sort::cases(sizes),
