@@ -68,6 +68,7 @@ fn all_sources() -> Result<Vec<PathBuf>> {
         "--others",
         "--exclude-standard",
         "*.cu",
+        ":!xtask/corpus",
     ]))?;
     let paths = listing.split_terminator('\0');
     Ok(paths

@@ -44,3 +44,13 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     );
     String::from_utf8(output.stdout).with_context(|| format!("{program} did not print text"))
 }
+
+/// Builds xtask with these cargo options, and runs it with the present arguments.
+#[cfg(not(all(feature = "bindings", feature = "corpus")))]
+pub(crate) fn rerun_with(options: &[&str]) -> Result<()> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["run", "--package=xtask"]).args(options);
+    let status = cargo.arg("--").args(env::args_os().skip(1)).status()?;
+    ensure!(status.success(), "the task failed");
+    Ok(())
+}

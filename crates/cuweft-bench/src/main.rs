@@ -6,6 +6,7 @@ mod costs;
 mod cublas;
 mod direct;
 mod heap;
+mod interpreter;
 mod library;
 mod measure;
 mod program;
@@ -48,6 +49,9 @@ struct Options {
     /// Measure the host's costs instead: building, updating and planning large graphs
     #[arg(long, conflicts_with_all = ["filters", "matrix", "json"])]
     costs: bool,
+    /// Measure the CPU back end instead: its interpreter, checker and parser
+    #[arg(long, exclusive = true)]
+    interpreter: bool,
     /// The optimization level
     #[arg(long, default_value_t)]
     level: Level,
@@ -84,6 +88,9 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
+    if options.interpreter {
+        return interpreter::print();
+    }
     let mut bench = options.bench()?;
     let suites: &[Sizes] = match (options.small, options.no_sweep) {
         (true, _) => &[Sizes::Small],

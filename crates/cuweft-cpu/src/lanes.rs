@@ -14,6 +14,21 @@ pub(crate) const WARPS: usize = 32;
 #[repr(align(64))]
 pub(crate) struct Row(pub(crate) [u64; LANES]);
 
+/// Each lane's own bit. Were the compiler to see the values, it would treat each lane as a special
+/// case and vectorize badly.
+#[inline(always)]
+fn lane_bits() -> &'static Row {
+    static BITS: Row = {
+        let (mut row, mut lane) = (Row([0; LANES]), 0);
+        while lane < LANES {
+            row.0[lane] = 1 << lane;
+            lane += 1;
+        }
+        row
+    };
+    std::hint::black_box(&BITS)
+}
+
 impl Row {
     #[inline(always)]
     pub(crate) fn splat(value: u64) -> Self {
@@ -35,24 +50,17 @@ impl Row {
         if lanes == u32::MAX {
             *self = *other;
         } else {
-            *self = Self::from_fn(|i| {
-                if u64::from(lanes) & 1 << i != 0 {
-                    other[i]
-                } else {
-                    self[i]
-                }
-            });
+            let bits = lane_bits();
+ *self = Self::from_fn(|i| { let taken = u64::from(u64::from(lanes) & bits[i] != 0).wrapping_neg(); other[i] & taken | self[i] & !taken });
         }
     }
 
     /// The lanes whose value passes `test`.
     #[inline(always)]
     pub(crate) fn lanes_where(&self, test: impl Fn(u64) -> bool) -> u32 {
-        let mut lanes = 0;
-        for lane in 0..LANES {
-            lanes |= u64::from(test(self[lane])) << lane;
-        }
-        lanes as u32
+        let (bits, mut lanes) = (lane_bits(), 0);
+ for lane in 0..LANES { lanes |= u64::from(test(self[lane])).wrapping_neg() & bits[lane]; }
+ (lanes | lanes >> 32) as u32
     }
 
     /// The lanes in which this predicate is true.
@@ -136,7 +144,7 @@ impl Mask {
     /// One bit for each warp that has a thread in the set.
     #[inline(always)]
     pub(crate) fn warp_set(&self) -> u32 {
-        (0..WARPS).fold(0, |set, warp| set | u32::from(self.0[warp] != 0) << warp)
+        Row::from_fn(|warp| self.0[warp].into()).lanes_where(|lanes| lanes != 0)
     }
 
     /// Each warp that has a thread in the set, with its lanes.

@@ -49,6 +49,8 @@ pub struct Launch<'a> {
     pub step_limit: Option<u64>,
     /// Whether to look for races and reads of uninitialized memory, on one host thread.
     pub checked: bool,
+    /// The most host threads that may join the one that launches.
+    pub max_helpers: usize,
 }
 
 impl<'a> Launch<'a> {
@@ -65,6 +67,7 @@ impl<'a> Launch<'a> {
             print: &|text| print!("{text}"),
             step_limit: None,
             checked: false,
+            max_helpers: usize::MAX,
         }
     }
 }
@@ -138,6 +141,7 @@ pub(crate) fn launch(program: &Arc<Program>, launch: &Launch<'_>) -> Result<Fini
     }
     let work = threads.saturating_mul(program.cost.load(Relaxed));
     let wanted = (work / WORK_FOR_A_HELPER).min(grid.cluster_count - 1) as usize;
+    let wanted = wanted.min(launch.max_helpers);
     let checker = match (wanted > 0 && !launch.checked)
         .then(|| HELPERS.as_ref())
         .flatten()

@@ -8,7 +8,7 @@ use cuweft_ptx::Space;
 
 use super::grid::Grid;
 use crate::check::Target;
-use crate::lanes::{LANES, Row};
+use crate::lanes::{LANES, Row, bits};
 use crate::memory::{self, AccessError, Bytes, Extent, Place, Region, Violation};
 use crate::program::{ORIGIN, rank_of, space_of, window, within_block};
 
@@ -164,15 +164,13 @@ impl Window<'_> {
         let offsets = Row::from_fn(|lane| addresses[lane].wrapping_sub(self.address));
         let last = self.len - bytes;
         let valid = offsets.lanes_where(|offset| (offset <= last) & (offset & (bytes - 1) == 0));
-        let (first, stride) = (
-            (self.offset + warp * LANES * self.stride) as u64,
-            self.stride as u32,
-        );
-        let start = |lane| first + lane as u64 * u64::from(stride);
-        (
-            Row::from_fn(|lane| offsets[lane].wrapping_add(start(lane))),
-            valid,
-        )
+        let mut positions = Row::from_fn(|lane| offsets[lane].wrapping_add(self.offset as u64));
+        if self.stride != 0 {
+            for lane in bits(valid) {
+                positions[lane] += ((warp * LANES + lane) * self.stride) as u64;
+            }
+        }
+        (positions, valid)
     }
 
     /// One thread's position in [`Self::bytes`] for an address in the window.
