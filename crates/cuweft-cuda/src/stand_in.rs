@@ -172,8 +172,8 @@ impl Builder {
             kernel: ir::Kernel::new(kernel),
             shape,
             attributes,
-            arguments: Vec::new(),
-            references: Vec::new(),
+            arguments: Default::default(),
+            references: Default::default(),
         })
     }
 

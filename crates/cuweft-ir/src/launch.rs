@@ -1,5 +1,7 @@
 //! A kernel launch.
 
+use smallvec::SmallVec;
+
 use crate::{Condition, Kernel, Object, View};
 
 /// The size of a launch.
@@ -100,7 +102,7 @@ pub struct Reference {
     pub target: Target,
 }
 
-/// A kernel with everything that one run of it takes.
+/// A kernel with everything that one run of it takes. A usual one needs no allocation of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     /// The kernel.
@@ -110,9 +112,9 @@ pub struct Launch {
     /// Its attributes.
     pub attributes: Attributes,
     /// The arguments in the kernel's layout. Words that refer to views or conditions are zero.
-    pub arguments: Vec<u8>,
+    pub arguments: SmallVec<[u8; 48]>,
     /// The words that refer to resources, by rising offset.
-    pub references: Vec<Reference>,
+    pub references: SmallVec<[Reference; 3]>,
 }
 
 impl Launch {
@@ -123,7 +125,8 @@ impl Launch {
         mut address_of: impl FnMut(&View) -> u64,
         mut handle_of: impl FnMut(&Condition) -> u64,
     ) {
-        packed.clone_from(&self.arguments);
+        packed.clear();
+        packed.extend_from_slice(&self.arguments);
         for Reference { at, target } in &self.references {
             let word = match target {
                 Target::View(view) => address_of(view),

@@ -60,7 +60,7 @@ fn launch(
             shared_bytes: 0,
         },
         attributes: ir::Attributes::default(),
-        arguments,
+        arguments: arguments.into(),
         references: references.collect(),
     }
 }

@@ -165,8 +165,8 @@ impl Importer {
                     kernel,
                     shape,
                     attributes,
-                    arguments,
-                    references: Vec::new(),
+                    arguments: arguments.into(),
+                    references: Default::default(),
                 }));
             }
             Work::Empty | Work::Alloc(_) | Work::Free => return Ok(Op::Empty),

@@ -92,8 +92,8 @@ impl Builder<'_> {
                     cooperative: scope == Scope::Grid,
                     ..Attributes::default()
                 },
-                arguments: record.bytes,
-                references: record.references,
+                arguments: record.bytes.into(),
+                references: record.references.into(),
             })
         });
         (launch, record.members)

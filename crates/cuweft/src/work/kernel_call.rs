@@ -37,26 +37,27 @@ impl KernelCall {
             bindings,
             start,
         } = shape.into();
-        let mut packer = Packer::new(&kernel.0, bindings);
-        args.pack(&mut packer);
-        let mistake = packer.take_mistake();
-        let Packer {
-            arguments,
-            references,
-            binder,
-            ..
-        } = packer;
         let launch = ir::Launch {
             kernel: kernel.0.clone(),
             shape,
             attributes,
-            arguments,
-            references,
+            arguments: smallvec::smallvec![0; kernel.0.facts.argument_bytes() as usize],
+            references: Default::default(),
         };
-        let node = Arc::new(ir::Node {
-            bindings: binder.bindings,
-            ..ir::Node::new(Op::Kernel(launch))
-        });
+        // The arguments are packed where the node will stay, since moving it costs as much.
+        let mut node = Arc::new(ir::Node::new(Op::Kernel(launch)));
+        let Some(ir::Node {
+            op: Op::Kernel(launch),
+            bindings: kept,
+            ..
+        }) = Arc::get_mut(&mut node)
+        else {
+            unreachable!("just made from a launch");
+        };
+        let mut packer = Packer::new(launch, bindings);
+        args.pack(&mut packer);
+        let mistake = packer.take_mistake();
+        *kept = packer.binder.bindings;
         Self {
             node,
             start,

@@ -14,10 +14,8 @@ use crate::{Buffer, Condition, Param, View, ViewParam};
 
 /// Takes a launch's arguments one by one.
 pub struct Packer<'a> {
-    kernel: &'a ir::KernelInfo,
+    launch: &'a mut ir::Launch,
     given: usize,
-    pub(super) arguments: Vec<u8>,
-    pub(super) references: Vec<Reference>,
     pub(super) binder: Binder,
     mistake: Option<Box<Problem>>,
 }
@@ -59,24 +57,20 @@ impl Type {
 
 impl<'a> Packer<'a> {
     #[inline]
-    pub(super) fn new(kernel: &'a ir::KernelInfo, bindings: Vec<Binding>) -> Self {
-        let arguments = vec![0; kernel.facts.argument_bytes() as usize];
-        let binder = Binder { bindings, views: 0 };
+    pub(super) fn new(launch: &'a mut ir::Launch, bindings: Vec<Binding>) -> Self {
         Self {
-            kernel,
+            launch,
             given: 0,
-            arguments,
-            references: Vec::new(),
-            binder,
+            binder: Binder { bindings, views: 0 },
             mistake: None,
         }
     }
 
     /// Writes the next argument and returns its offset, unless it does not fit the kernel.
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, bytes: &[u8], given: Type) -> Option<u32> {
         self.given += 1;
-        let slot = *self.kernel.facts.arguments.get(self.given - 1)?;
+        let slot = *self.launch.kernel.facts.arguments.get(self.given - 1)?;
         let is_other_number = slot
             .number
             .zip(given.number)
@@ -85,13 +79,13 @@ impl<'a> Packer<'a> {
             self.refuse(slot, bytes.len(), given);
             return None;
         }
-        self.arguments[slot.offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        self.launch.arguments[slot.offset as usize..][..bytes.len()].copy_from_slice(bytes);
         Some(slot.offset)
     }
 
     #[cold]
     fn refuse(&mut self, slot: ir::ArgumentSlot, bytes: usize, given: Type) {
-        let (kernel, number, type_name) = (self.kernel.name.clone(), self.given, given.name);
+        let (kernel, number, type_name) = (self.launch.kernel.name.clone(), self.given, given.name);
         let problem = match slot.number {
             Some(expected) if bytes == slot.bytes as usize => Problem::ArgumentNumber {
                 kernel,
@@ -114,7 +108,7 @@ impl<'a> Packer<'a> {
     fn view(&mut self, view: &AnyView) {
         if let Some(at) = self.place(&[0; 8], Type::word("pointer")) {
             let target = Target::View(self.binder.view(view));
-            self.references.push(Reference { at, target });
+            self.launch.references.push(Reference { at, target });
         }
     }
 
@@ -127,7 +121,7 @@ impl<'a> Packer<'a> {
     }
 
     fn link(&mut self, at: u32, link: &Link) {
-        let mut refer = |target| self.references.push(Reference { at, target });
+        let mut refer = |target| self.launch.references.push(Reference { at, target });
         match link {
             Link::Address(view) => refer(Target::View(self.binder.view(view))),
             Link::Condition(condition) => refer(Target::Condition(condition.clone())),
@@ -158,10 +152,10 @@ impl<'a> Packer<'a> {
     /// The first way in which the arguments do not fit the kernel.
     #[inline]
     pub(super) fn take_mistake(&mut self) -> Option<Box<Problem>> {
-        let (expected, given) = (self.kernel.facts.arguments.len(), self.given);
+        let (expected, given) = (self.launch.kernel.facts.arguments.len(), self.given);
         if expected != given {
             return Some(Box::new(Problem::ArgumentCount {
-                kernel: self.kernel.name.clone(),
+                kernel: self.launch.kernel.name.clone(),
                 expected,
                 given,
             }));
@@ -172,9 +166,6 @@ impl<'a> Packer<'a> {
 
 /// What can stand in a launch's tuple of arguments: whatever converts into an [`Arg`].
 pub trait KernelArg: Into<Arg> {
-    #[doc(hidden)]
-    const VIEWS: usize = 0;
-
     #[doc(hidden)]
     fn pack(self, packer: &mut Packer<'_>) {
         packer.arg(&self.into());
@@ -195,8 +186,6 @@ impl<T: Pod> KernelArg for &Param<T> {}
 macro_rules! views {
     ($($view:ty),*) => {$(
         impl<T: Pod> KernelArg for $view {
-            const VIEWS: usize = 1;
-
             #[inline]
             fn pack(self, packer: &mut Packer<'_>) {
                 packer.view(&self.any);
@@ -236,7 +225,6 @@ macro_rules! tuples {
             #[expect(non_snake_case, reason = "each element is named after its type")]
             #[inline]
             fn pack(self, packer: &mut Packer<'_>) {
-                packer.references = Vec::with_capacity($first::VIEWS $(+ $rest::VIEWS)*);
                 let ($first, $($rest,)*) = self;
                 $first.pack(packer);
                 $($rest.pack(packer);)*
