@@ -127,11 +127,15 @@ impl backend::Queue for Queue {
     unsafe fn run(&self, op: &Op) -> Result<()> {
         let (driver, stream) = (self.context.enter()?, self.raw());
         let scratch = &mut *self.scratch.lock();
+        let is_pinned = |view: &ir::View| view.buffer.kind == ir::MemoryKind::Pinned;
         // SAFETY: the caller has checked the op and keeps its resources. Each description points
         // into the scratch space, which the driver has read by the time it returns.
         unsafe {
             match op {
                 Op::Kernel(launch) => self.launch(&driver, launch, scratch)?,
+                Op::Copy(copy) if is_pinned(&copy.to) && is_pinned(&copy.from) => {
+                    describe::copy_on_host(&driver, stream, copy)?
+                }
                 Op::Copy(ir::Copy {
                     to,
                     from,

@@ -14,7 +14,7 @@ use crate::driver::sys::{
     CUexternalSemaphore, CUstreamBatchMemOpParams,
 };
 
-pub(crate) use host::HostCall;
+pub(crate) use host::{HostCall, copy_on_host};
 pub(crate) use kernel::attributes;
 pub(crate) use transfer::{End, copy, copy_box, fill};
 

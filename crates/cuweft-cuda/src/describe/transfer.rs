@@ -3,7 +3,7 @@
 use std::ptr;
 
 use cuweft_backend::Result;
-use cuweft_ir::{Copy, Fill, MemoryKind, Side, View};
+use cuweft_ir::{Copy, Fill, MemoryKind, Side, Strided, View};
 
 use super::Locate;
 use crate::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS_v2, CUarray, CUmemorytype};
@@ -47,25 +47,28 @@ impl End {
 }
 
 pub(crate) fn copy(copy: &Copy, address_of: Locate<'_>) -> Result<CUDA_MEMCPY3D> {
-    let (to, from) = (
+    let Strided { extent, to, from } = geometry(copy);
+    Array::check_side(&copy.to, &to)?;
+    Array::check_side(&copy.from, &from)?;
+    Ok(copy_box(
         End::of(&copy.to, address_of),
         End::of(&copy.from, address_of),
-    );
-    Ok(match &copy.strided {
-        Some(strided) => {
-            Array::check_side(&copy.to, &strided.to)?;
-            Array::check_side(&copy.from, &strided.from)?;
-            copy_box(to, from, strided.extent, Some([strided.to, strided.from]))
-        }
-        None => {
-            // A pitch has a limit that a length has not, so none is given.
-            let unpitched = Side {
-                origin: [0; 3],
-                pitch: 0,
-                rows: 0,
-            };
-            copy_box(to, from, [copy.from.bytes, 1, 1], Some([unpitched; 2]))
-        }
+        extent,
+        Some([to, from]),
+    ))
+}
+
+/// A linear copy is one row. It has no pitch, since a pitch has a limit that a length has not.
+pub(super) fn geometry(copy: &Copy) -> Strided {
+    let side = Side {
+        origin: [0; 3],
+        pitch: 0,
+        rows: 0,
+    };
+    (copy.strided.as_deref().cloned()).unwrap_or(Strided {
+        extent: [copy.from.bytes, 1, 1],
+        to: side,
+        from: side,
     })
 }
 

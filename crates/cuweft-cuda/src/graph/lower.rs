@@ -19,8 +19,9 @@ use crate::capture::ForeignGraph;
 use crate::context::{Context, Handle};
 use crate::describe::{self, HostCall, Scratch};
 use crate::driver::sys::{
-    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUgraph, CUgraphConditionalHandle,
-    CUgraphConditionalNodeType as Form, CUgraphEdgeData, CUgraphNode, CUgraphNode_st,
+    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS_v2,
+    CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Form, CUgraphEdgeData,
+    CUgraphNode, CUgraphNode_st,
 };
 use crate::driver::{Driver, output};
 use crate::memory::{Allocation, access_for};
@@ -37,6 +38,7 @@ pub struct LoweredGraph {
     /// By the condition's id.
     conditions: FxHashMap<u64, CUgraphConditionalHandle>,
     pub(super) host_calls: Vec<Arc<HostCall>>,
+    token: Option<Allocation>,
     scratch: Scratch,
 }
 
@@ -73,6 +75,7 @@ impl LoweredGraph {
             buffers: FxHashMap::default(),
             conditions: FxHashMap::default(),
             host_calls: Vec::new(),
+            token: None,
             scratch: Scratch::default(),
         };
         let (driver, root) = (device.context.enter()?, lowered.raw());
@@ -89,6 +92,9 @@ impl LoweredGraph {
             edges,
         }
         .body(BodyId::ROOT, root)?;
+        if flags.device_launch && lowered.nodes.iter().all(|node| node.0.is_null()) {
+            lowered.add_token_work()?;
+        }
         Ok(lowered)
     }
 
@@ -103,6 +109,26 @@ impl LoweredGraph {
             .get(id.index())
             .map(|node| node.0)
             .filter(|node| !node.is_null())
+    }
+
+    /// The driver refuses a graph for device launch that has no work, so it gets a byte to fill.
+    fn add_token_work(&mut self) -> Result<()> {
+        let context = self.graph.context;
+        let byte = self.token.insert(Allocation::new(
+            context,
+            1,
+            MemoryKind::Device,
+            Purpose::Buffer,
+        )?);
+        let fill = CUDA_MEMSET_NODE_PARAMS_v2 {
+            dst: byte.address(),
+            elementSize: 1,
+            width: 1,
+            height: 1,
+            ..Default::default()
+        };
+        // SAFETY: the byte lives as long as the graph.
+        unsafe { self.graph.add_root(&mut Node::fill(&fill, context.raw())) }.map(drop)
     }
 
     fn context_of(&self, op: &Op) -> Result<&'static Context> {

@@ -325,3 +325,30 @@ fn memory_operations_reach_large_and_graph_buffers_and_refuse_outputs() -> Resul
         Ok(())
     })
 }
+
+#[test]
+fn a_copy_between_pinned_buffers_is_queued_like_any_other() -> Result<()> {
+    check_alone(|f| {
+        let [first, second, third] = [(); 3].map(|()| f.device.pinned_buffer::<u8>(4).unwrap());
+        first.write(&[1, 2, 3, 4])?;
+        let column = |x| Side {
+            origin: [x, 0, 0],
+            pitch: 2,
+            rows: 2,
+        };
+        let open = crate::fixture::gate(&f.stream)?;
+        f.stream.copy(&second, &first)?;
+        f.stream.copy_strided(
+            &third,
+            &second,
+            Strided {
+                extent: [1, 2, 1],
+                to: column(0),
+                from: column(1),
+            },
+        )?;
+        drop(open);
+        assert_eq!(third.read()?, [2, 0, 4, 0]);
+        Ok(())
+    })
+}

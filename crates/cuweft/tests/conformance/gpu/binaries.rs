@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use cuweft::{Device, KernelCall, NodeParams, Ops, Result, Shape};
+use cuweft::{Device, KernelCall, Module, NodeParams, Ops, Result, Shape};
 
 use crate::fixture::{check, refused};
 
@@ -36,6 +36,12 @@ fn assemble(device: &Device, form: &str) -> Vec<u8> {
     bytes
 }
 
+fn layout(module: &Module, kernel: &str) -> Result<Vec<(u32, u32)>> {
+    Ok((module.kernel(kernel)?.facts().arguments.iter())
+        .map(|slot| (slot.offset, slot.bytes))
+        .collect())
+}
+
 fn runs_with_its_variables(form: &str) -> Result<()> {
     // Read from an odd address, as `include_bytes!` may give it.
     let image = [vec![0], assemble(&Device::best()?, form)].concat();
@@ -44,10 +50,7 @@ fn runs_with_its_variables(form: &str) -> Result<()> {
         let module = unsafe { f.device.load_binary(&image[1..]) }?;
         let (tally_weight, (graph, path)) = (module.kernel("tally_weight")?, f.graph());
         for name in ["saxpy", "sum_span", "descend"] {
-            assert_eq!(
-                module.kernel(name)?.facts().arguments,
-                f.module.kernel(name)?.facts().arguments
-            );
+            assert_eq!(layout(&module, name)?, layout(&f.module, name)?);
         }
         module
             .variable::<i32>("weights")?

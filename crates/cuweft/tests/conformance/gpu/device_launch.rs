@@ -76,3 +76,21 @@ fn only_an_executable_made_for_it_is_handed_to_kernels() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_can_launch_a_graph_without_work() -> Result<()> {
+    check_alone(|f| {
+        let (x, (outer, path)) = (f.ints(&[0])?, f.graph());
+        path.push(gpu_only(
+            f,
+            "tail_launch",
+            1,
+            (&for_kernels(f, &Graph::new())?,),
+        )?)?;
+        f.add(&path, &x, 1)?;
+        f.run(&outer)?;
+        assert_eq!(x.read()?, [1]);
+        Ok(())
+    })
+}
