@@ -11,7 +11,8 @@ Parts (default: tests solve bench, as far as the bundle holds them):
   tests/GLOB   some of them, such as 'tests/cuweft-cuda.*'
   solve        the example, on its own problem and on each matrix
   bench        the benchmarks
-  sanitize     the example and the small workloads under compute-sanitizer
+  sanitize     the example and the benchmarks under compute-sanitizer: the small
+               sizes, unless benchmark arguments pick others
 
 Options:
   --matrix FILE      a Matrix Market file for solve and bench; may be repeated
@@ -68,7 +69,7 @@ run_part() {
         for tool in memcheck racecheck; do
             local sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 99)
             attempt "$tool solve" "${sanitizer[@]}" "$bundle/solve"
-            attempt "$tool bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --small --seconds 0
+            attempt "$tool bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --seconds 0 "${bench_arguments[@]:---small}"
         done
         ;;
     esac

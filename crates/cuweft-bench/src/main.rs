@@ -237,3 +237,47 @@ impl Options {
         Ok(suites)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(filters: &[&str], sizes: Sizes) -> Result<(Options, Bench, Vec<Case>)> {
+        let options =
+            Options::try_parse_from([&["cuweft-bench", "--seconds=0"], filters].concat())?;
+        let bench = options.bench()?;
+        let (_, cases) = options.select(&bench, &[sizes])?.remove(0);
+        Ok((options, bench, cases))
+    }
+
+    #[test]
+    fn filters_pick_whole_workloads_or_sizes_and_a_typo_is_refused() -> Result<()> {
+        let (.., cases) = selected(&["solve", "chain:1M"], Sizes::Standard)?;
+        let names: Vec<_> = cases.iter().map(Case::to_string).collect();
+        assert_eq!(
+            names,
+            ["chain:1M", "solve:Poisson 64²", "solve:Poisson 128²"]
+        );
+        let typo = selected(&["solve", "chian"], Sizes::Standard).err();
+        assert!(
+            typo.unwrap()
+                .to_string()
+                .starts_with("`chian` matches none")
+        );
+        Ok(())
+    }
+
+    #[test]
+    fn a_row_of_the_sweep_has_a_baseline_only_on_a_gpu() -> Result<()> {
+        let (options, bench, mut cases) = selected(&["request:16 bytes"], Sizes::Sweep)?;
+        let workload = (cases[0].build)();
+        let row = options.run_case(&bench, Sizes::Sweep, cases.remove(0), workload);
+        let json = row.unwrap().to_json();
+        assert_eq!(json["workload"], "sweep");
+        assert_eq!(json["size"], "request 16 bytes");
+        assert_eq!(json["identical"], true);
+        assert!(json["cuweft_us"].as_f64() > Some(0.0));
+        assert_eq!(json["baseline_us"].is_number(), bench.gpu.is_some());
+        Ok(())
+    }
+}

@@ -52,6 +52,19 @@ fn poisson_converges_as_it_does_on_the_host() -> anyhow::Result<()> {
     assert_eq!(report.rows, 529);
     assert_eq!(report.iterations, iterations_on_the_host(&system));
     assert!(report.relative_residual <= TOLERANCE);
+    assert!(report.nodes_planned < report.nodes_written);
+
+    let json = serde_json::to_value(&report)?;
+    assert_eq!(json["device"] == "cuda", Device::best()?.is_gpu());
+    for key in [
+        "rows",
+        "iterations",
+        "relative_residual",
+        "nodes_written",
+        "nodes_planned",
+    ] {
+        assert!(json[key].is_number(), "{key}");
+    }
     Ok(())
 }
 
