@@ -51,7 +51,10 @@ impl Row {
             *self = *other;
         } else {
             let bits = lane_bits();
- *self = Self::from_fn(|i| { let taken = u64::from(u64::from(lanes) & bits[i] != 0).wrapping_neg(); other[i] & taken | self[i] & !taken });
+            *self = Self::from_fn(|i| {
+                let taken = u64::from(u64::from(lanes) & bits[i] != 0).wrapping_neg();
+                other[i] & taken | self[i] & !taken
+            });
         }
     }
 
@@ -59,8 +62,10 @@ impl Row {
     #[inline(always)]
     pub(crate) fn lanes_where(&self, test: impl Fn(u64) -> bool) -> u32 {
         let (bits, mut lanes) = (lane_bits(), 0);
- for lane in 0..LANES { lanes |= u64::from(test(self[lane])).wrapping_neg() & bits[lane]; }
- (lanes | lanes >> 32) as u32
+        for lane in 0..LANES {
+            lanes |= u64::from(test(self[lane])).wrapping_neg() & bits[lane];
+        }
+        (lanes | lanes >> 32) as u32
     }
 
     /// The lanes in which this predicate is true.

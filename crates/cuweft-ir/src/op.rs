@@ -116,6 +116,10 @@ pub struct Foreign {
 
 /// The work of one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "most nodes are kernels, and a box would cost each an allocation"
+)]
 pub enum Op {
     /// Nothing; it only orders its neighbours.
     Empty,

@@ -79,8 +79,8 @@ fn plain_single<C: Consumer>(op: FloatOp, mode: Mode, consumer: C) -> C::Output 
             ))
         }
         FloatOp::Rcp => simple!(consumer, |[a]| from_single(1.0 / single(a))),
- FloatOp::Sqrt => simple!(consumer, |[a]| from_single(single(a).sqrt())),
- FloatOp::Neg => simple!(consumer, |[a]| from_single(-single(a))),
+        FloatOp::Sqrt => simple!(consumer, |[a]| from_single(single(a).sqrt())),
+        FloatOp::Neg => simple!(consumer, |[a]| from_single(-single(a))),
         FloatOp::Abs => simple!(consumer, |[a]| from_single(single(a).abs())),
         FloatOp::Min | FloatOp::Max => simple!(consumer, |[a, b]| {
             from_single(extreme(op, single(a).into(), single(b).into()) as f32)
