@@ -1,8 +1,6 @@
-//! Rows of values, sets of threads, and operations applied across them.
+//! Rows of values, and sets of threads.
 
 use std::ops::{BitAnd, BitOr, Deref, DerefMut, Sub};
-
-use cuweft_ptx::semantics::{Consumer, Operation};
 
 /// The threads in a warp.
 pub(crate) const LANES: usize = 32;
@@ -117,45 +115,73 @@ pub(crate) fn bits(mut set: u32) -> impl Iterator<Item = usize> {
 
 /// Calls `visit` for each of `lanes`, without a test per lane when the warp is whole.
 #[inline(always)]
-pub(crate) fn for_lanes(lanes: u32, visit: impl FnMut(usize)) {
+pub(crate) fn for_lanes(lanes: u32, mut visit: impl FnMut(usize)) {
     if lanes == u32::MAX {
-        (0..LANES).for_each(visit)
+        for lane in 0..LANES {
+            visit(lane);
+        }
     } else {
-        bits(lanes).for_each(visit)
+        for lane in bits(lanes) {
+            visit(lane);
+        }
     }
 }
 
-/// A set of a block's threads: the lanes of each warp.
+/// A set of a block's threads.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Mask(pub(crate) [u32; WARPS]);
+pub(crate) struct Mask {
+    lanes: [u32; WARPS],
+    /// A bit for each warp that has lanes.
+    warps: u32,
+}
 
 impl Mask {
+    #[inline(always)]
+    fn new(lanes: [u32; WARPS]) -> Self {
+        let warps = Row::from_fn(|warp| lanes[warp].into()).lanes_where(|lanes| lanes != 0);
+        Self { lanes, warps }
+    }
+
     /// The first `count` threads.
     pub(crate) fn first(count: usize) -> Self {
-        let lanes = |warp| !u32::MAX.unbounded_shl(count.saturating_sub(warp * LANES) as u32);
-        Self(std::array::from_fn(lanes))
+        let mut mask = Self::default();
+        for warp in 0..count.div_ceil(LANES) {
+            mask.set(warp, !u32::MAX.unbounded_shl((count - warp * LANES) as u32));
+        }
+        mask
+    }
+
+    #[inline(always)]
+    pub(crate) fn lanes(&self, warp: usize) -> u32 {
+        self.lanes[warp]
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, warp: usize, lanes: u32) {
+        self.lanes[warp] = lanes;
+        self.warps = self.warps & !(1 << warp) | u32::from(lanes != 0) << warp;
     }
 
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.iter().fold(0, |any, lanes| any | lanes) == 0
+        self.warps == 0
     }
 
     #[inline(always)]
     pub(crate) fn count(&self) -> u32 {
-        self.0.iter().map(|lanes| lanes.count_ones()).sum()
+        self.lanes.iter().map(|lanes| lanes.count_ones()).sum()
     }
 
     /// One bit for each warp that has a thread in the set.
     #[inline(always)]
     pub(crate) fn warp_set(&self) -> u32 {
-        Row::from_fn(|warp| self.0[warp].into()).lanes_where(|lanes| lanes != 0)
+        self.warps
     }
 
     /// Each warp that has a thread in the set, with its lanes.
     #[inline(always)]
     pub(crate) fn warps(&self) -> impl Iterator<Item = (usize, u32)> {
-        bits(self.warp_set()).map(|warp| (warp, self.0[warp]))
+        bits(self.warps).map(|warp| (warp, self.lanes[warp]))
     }
 
     pub(crate) fn threads(&self) -> impl Iterator<Item = usize> {
@@ -166,76 +192,50 @@ impl Mask {
     pub(crate) fn first_thread(&self) -> usize {
         self.threads().next().unwrap_or(0)
     }
-}
 
-macro_rules! set_operator {
-    ($operator:ident, $method:ident, |$a:ident, $b:ident| $lanes:expr) => {
-        impl $operator for Mask {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(mut self, other: Self) -> Self {
-                for warp in 0..WARPS {
-                    let ($a, $b) = (self.0[warp], other.0[warp]);
-                    self.0[warp] = $lanes;
-                }
-                self
-            }
+    #[inline(always)]
+    fn combine(mut self, other: Self, combine: impl Fn(u32, u32) -> u32) -> [u32; WARPS] {
+        for warp in 0..WARPS {
+            self.lanes[warp] = combine(self.lanes[warp], other.lanes[warp]);
         }
-    };
-}
-set_operator!(BitOr, bitor, |a, b| a | b);
-set_operator!(BitAnd, bitand, |a, b| a & b);
-set_operator!(Sub, sub, |a, b| a & !b);
-
-/// A destination followed by up to four arguments.
-pub(crate) type Operands = [Rows; 5];
-
-/// An operation applied to every thread in a mask.
-pub(crate) type LaneFunction = Box<dyn Fn(&mut [Row], &Mask, &Operands) + Send + Sync>;
-
-pub(crate) fn across_lanes(operation: Operation) -> LaneFunction {
-    operation.build(AcrossLanes)
-}
-
-pub(crate) struct AcrossLanes;
-
-impl Consumer for AcrossLanes {
-    type Output = LaneFunction;
-
-    fn simple<const N: usize>(
-        self,
-        function: impl Fn([u64; N]) -> u64 + Copy + Send + Sync + 'static,
-    ) -> LaneFunction {
-        Box::new(move |file, mask, operands| whole_rows(function, file, mask, operands))
-    }
-
-    fn costly(self, function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> LaneFunction {
-        Box::new(move |file, mask, operands| {
-            for (warp, lanes) in mask.warps() {
-                let [dst, a, b, c, d] = operands.map(|rows| rows.of(warp));
-                for i in bits(lanes) {
-                    file[dst][i] = function([file[a][i], file[b][i], file[c][i], file[d][i]]);
-                }
-            }
-        })
+        self.lanes
     }
 }
 
-vectorized! {
-    fn whole_rows<const N: usize, F: Fn([u64; N]) -> u64 + Copy>(
-        function: F,
-        file: &mut [Row],
-        mask: &Mask,
-        operands: &Operands,
-    ) {
-        for (warp, lanes) in mask.warps() {
-            let args: [&Row; N] = std::array::from_fn(|i| &file[operands[i + 1].of(warp)]);
-            let mut result = Row::default();
-            for lane in 0..LANES {
-                result[lane] = function(std::array::from_fn(|i| args[i][lane]));
-            }
-            file[operands[0].of(warp)].blend(&result, lanes);
+impl BitOr for Mask {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self {
+            lanes: self.combine(other, |a, b| a | b),
+            warps: self.warps | other.warps,
+        }
+    }
+}
+
+impl BitAnd for Mask {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        if self.warps & other.warps == 0 {
+            Self::default()
+        } else {
+            Self::new(self.combine(other, |a, b| a & b))
+        }
+    }
+}
+
+impl Sub for Mask {
+    type Output = Self;
+
+    #[inline(always)]
+    fn sub(self, other: Self) -> Self {
+        if self.warps & other.warps == 0 {
+            self
+        } else {
+            Self::new(self.combine(other, |a, b| a & !b))
         }
     }
 }

@@ -16,6 +16,7 @@ macro_rules! vectorized {
 }
 
 mod check;
+mod compute;
 mod device;
 mod fault;
 mod lanes;

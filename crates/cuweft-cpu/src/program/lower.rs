@@ -16,7 +16,7 @@ use super::{
     Access, Action, Argument, Barrier, Call, Callee, Exchange, FRAME_ALIGNMENT, Function,
     Instruction, MAX_REGISTERS, MAX_STACK_BYTES, ORIGIN, Slot, Uniform, slots, window,
 };
-use crate::lanes::{AcrossLanes, LaneFunction, across_lanes};
+use crate::compute::{AcrossLanes, Compute};
 
 type Lowered<T> = Result<T, String>;
 
@@ -222,7 +222,7 @@ impl Lowering<'_, '_> {
                     dst: self.register(*dst),
                     high,
                 },
-                _ => self.compute(across_lanes(*operation), *dst, args)?,
+                _ => self.compute(operation.build(AcrossLanes), *dst, args)?,
             },
             Op::Address { op, dst, args } => self.address_op(*op, *dst, args)?,
             Op::Load {
@@ -318,7 +318,7 @@ impl Lowering<'_, '_> {
         })
     }
 
-    fn compute(&mut self, function: LaneFunction, dst: Reg, args: &[Value]) -> Lowered<Action> {
+    fn compute(&mut self, function: Box<dyn Compute>, dst: Reg, args: &[Value]) -> Lowered<Action> {
         let mut slots = [self.register(dst); 5];
         for (slot, &arg) in slots[1..].iter_mut().zip(args) {
             *slot = self.value(arg)?;

@@ -14,7 +14,7 @@ use cuweft_ptx::syntax::SourceLocation;
 use cuweft_ptx::{Name, Space, Type};
 use smallvec::SmallVec;
 
-use crate::lanes::LaneFunction;
+use crate::compute::Compute;
 use crate::module::Image;
 pub(crate) use layout::*;
 
@@ -98,7 +98,7 @@ pub(crate) struct Access {
 /// The counterpart of [`cuweft_ptx::code::Op`], with slots for operands.
 pub(crate) enum Action {
     /// The first slot is the destination.
-    Compute(LaneFunction, [Slot; 5]),
+    Compute(Box<dyn Compute>, [Slot; 5]),
     Load(Access, SmallVec<[Slot; 4]>),
     Store(Access, SmallVec<[Slot; 4]>),
     Atomic {

@@ -189,7 +189,7 @@ impl Running<'_> {
         };
         let (lanes, positions) = (1 << (thread % LANES), &Row::splat(position as u64));
         let visit = watch.visit(kind, data.len(), positions, thread / LANES, lanes);
-        watch.check(&window, &visit, &Row::splat(address))
+        watch.check(&window, &visit)
     }
 }
 
@@ -202,30 +202,31 @@ vectorized! {
         watch: &mut Option<Watch<'_>>,
     ) -> Stepped {
         let generic = request.access.generic();
-        let mut current = None;
-        for (warp, mut pending) in threads.warps() {
-            let base = &file[request.base.of(warp)];
-            let addresses = Row::from_fn(|lane| generic(base[lane]));
-            while pending != 0 {
-                let window = match current.take() {
-                    Some(window) => window,
-                    None => {
-                        let lane = pending.trailing_zeros() as usize % LANES;
-                        let found = reach.find(addresses[lane], request.bytes);
-                        found.map_err(|error| stumble(warp * LANES + lane, error))?
-                    }
-                };
+        let mut pending = *threads;
+        // Each pass serves the lanes that share a window with the first that is left.
+        loop {
+            let Some((warp, lanes)) = pending.warps().next() else {
+                return Ok(());
+            };
+            let lane = lanes.trailing_zeros() as usize % LANES;
+            let found = reach.find(generic(file[request.base.of(warp)][lane]), request.bytes);
+            let window = &found.map_err(|error| stumble(warp * LANES + lane, error))?;
+            for warp in bits(pending.warp_set()) {
+                let base = &file[request.base.of(warp)];
+                let addresses = Row::from_fn(|lane| generic(base[lane]));
                 let (positions, valid) = window.locate(&addresses, request.bytes, warp);
-                let part = Part { window: &window, positions: &positions, warp, lanes: pending & valid };
+                let lanes = pending.lanes(warp) & valid;
+                let part = Part { window, positions: &positions, warp, lanes };
                 match watch {
-                    None => request.apply::<false>(&part, file),
-                    Some(watch) => request.apply_watched(&part, file, watch, &addresses)?,
-                };
-                pending &= !valid;
-                current = (pending == 0).then_some(window);
+                    None => _ = request.apply::<false>(&part, file),
+                    Some(watch) => request.apply_watched(&part, file, watch)?,
+                }
+                pending.set(warp, pending.lanes(warp) & !valid);
+                if pending.lanes(warp) != 0 {
+                    break;
+                }
             }
         }
-        Ok(())
     }
 }
 
@@ -239,18 +240,15 @@ struct Part<'a> {
 
 impl Request<'_> {
     #[inline(never)]
-    fn apply_watched(
-        &self,
-        part: &Part<'_>,
-        file: &mut [Row],
-        watch: &mut Watch<'_>,
-        addresses: &Row,
-    ) -> Stepped<u32> {
+    fn apply_watched(&self, part: &Part<'_>, file: &mut [Row], watch: &mut Watch<'_>) -> Stepped {
         let kind = match self.transfer {
             Transfer::Load => Use::Read,
             Transfer::Store => Use::Write,
             Transfer::Atomic(_) => Use::Update,
         };
+        if part.lanes == 0 {
+            return Ok(());
+        }
         let unchanged = self.apply::<true>(part, file);
         let visit = watch.visit(
             kind,
@@ -264,9 +262,7 @@ impl Request<'_> {
             unchanged,
             ..visit
         };
-        watch
-            .check(part.window, &visit, addresses)
-            .map(|()| unchanged)
+        watch.check(part.window, &visit)
     }
 
     /// With `COMPARE`, returns the lanes that stored what was there already.
@@ -352,11 +348,11 @@ impl Watch<'_> {
         }
     }
 
-    fn check(&mut self, window: &Window<'_>, visit: &Visit<'_>, addresses: &Row) -> Stepped {
+    fn check(&mut self, window: &Window<'_>, visit: &Visit<'_>) -> Stepped {
         self.checker
             .visit(window.target, visit)
             .map_err(|(lane, finding)| {
-                let place = window.place(addresses[lane]);
+                let place = window.place_of_position(visit.positions[lane]);
                 let cause = match finding {
                     Finding::Undefined => Cause::Uninitialized(place),
                     Finding::Race(other, actor) => {

@@ -62,7 +62,9 @@ impl Pending {
     fn completes(&mut self, live: Mask) -> bool {
         let whole = self.arriving.warp_set() & !(live - self.arriving).warp_set();
         for warp in bits(whole) {
-            self.counted.0[warp] |= std::mem::take(&mut self.arriving.0[warp]);
+            self.counted
+                .set(warp, self.counted.lanes(warp) | self.arriving.lanes(warp));
+            self.arriving.set(warp, 0);
             self.counted_warps += 1;
             if self
                 .needed

@@ -11,7 +11,7 @@ use super::grid::{Grid, differs_between_blocks};
 use super::warp::Waiter;
 use super::worker::reserve;
 use crate::Cause;
-use crate::lanes::{LANES, Mask, Row, Rows};
+use crate::lanes::{Mask, Row, Rows};
 use crate::memory::{Bytes, OutOfMemory};
 use crate::program::{Action, Program, Slot};
 
@@ -108,8 +108,7 @@ impl Block {
         for (index, &special) in program.thread_specials.iter().enumerate() {
             let rows = self.rows(Slot::Thread(index as u32), &Frame::default());
             for warp in 0..grid.warps {
-                self.file[rows.of(warp)] =
-                    Row::from_fn(|lane| grid.special(special, self.id, warp * LANES + lane));
+                self.file[rows.of(warp)] = grid.thread_row(special, warp);
             }
         }
         // Only a fault leaves anything here.

@@ -9,7 +9,7 @@ use cuweft_ptx::code::Special;
 use super::geometry::{BlockId, Geometry, coordinates, volume};
 use super::{Launch, Stumble};
 use crate::check::Actor;
-use crate::lanes::{LANES, WARPS};
+use crate::lanes::{LANES, Row, WARPS};
 use crate::memory::Allocation;
 use crate::program::{MAX_SHARED_BYTES, Program, SharedVariable, Uniform};
 use crate::{Cause, Fault};
@@ -144,8 +144,16 @@ impl<'a> Grid<'a> {
         }
     }
 
-    #[inline]
-    pub(super) fn special(&self, special: Special, block: BlockId, thread: usize) -> u64 {
+    /// A special register that differs between the threads of a block.
+    pub(super) fn thread_row(&self, special: Special, warp: usize) -> Row {
+        let first = warp * LANES;
+        if special == Special::Tid(0) && first + LANES <= self.launch.block[0] as usize {
+            return Row::from_fn(|lane| (first + lane) as u64);
+        }
+        Row::from_fn(|lane| self.special(special, BlockId::default(), first + lane))
+    }
+
+    fn special(&self, special: Special, block: BlockId, thread: usize) -> u64 {
         use Special::*;
         let along = |shape: [u32; 3], axis: u8| u64::from(shape[usize::from(axis)]);
         let lane = 1u32 << (thread % LANES);

@@ -106,7 +106,10 @@ impl Running<'_> {
         let (rows, flip) = (self.rows(predicate), if negated { u32::MAX } else { 0 });
         let mut passing = Mask::default();
         for (warp, lanes) in threads.warps() {
-            passing.0[warp] = lanes & (self.block.file[rows.of(warp)].true_lanes() ^ flip);
+            passing.set(
+                warp,
+                lanes & (self.block.file[rows.of(warp)].true_lanes() ^ flip),
+            );
         }
         passing
     }
@@ -116,10 +119,13 @@ impl Running<'_> {
         let value = self.value(slot, threads.first_thread()) & mask;
         let mut alike = Mask::default();
         for (warp, lanes) in threads.warps() {
-            alike.0[warp] = lanes
-                & self
-                    .row(slot, warp)
-                    .lanes_where(|other| other & mask == value);
+            alike.set(
+                warp,
+                lanes
+                    & self
+                        .row(slot, warp)
+                        .lanes_where(|other| other & mask == value),
+            );
         }
         (alike, value)
     }
@@ -145,10 +151,13 @@ impl Running<'_> {
         let staying = loop {
             let instruction = &instructions[self.at.pc];
             steps += u64::from(instruction.weight);
-            let guarded = instruction.guard.map(|guard| self.passing(threads, guard));
-            let active = guarded.as_ref().unwrap_or(threads);
-            let is_skipped = guarded.as_ref().is_some_and(Mask::is_empty);
-            let flow = if is_skipped {
+            let guarded;
+            let mut active = threads;
+            if let Some(guard) = instruction.guard {
+                guarded = self.passing(threads, guard);
+                active = &guarded;
+            }
+            let flow = if active.is_empty() {
                 Flow::Next
             } else {
                 self.execute(&instruction.action, active)?
@@ -171,7 +180,7 @@ impl Running<'_> {
         match action {
             Action::Compute(function, slots) => {
                 let operands = std::array::from_fn(|i| self.rows(slots[i]));
-                function(&mut self.block.file, threads, &operands);
+                function.apply(&mut self.block.file, threads, &operands);
             }
             Action::Load(access, dst) => self.load(access, dst, threads)?,
             Action::Store(access, values) => self.store(access, values, threads)?,

@@ -54,13 +54,15 @@ impl Running<'_> {
                 predicate,
             };
             let inputs: [&Row; 4] = std::array::from_fn(|i| &self.block.file[inputs[i].of(warp)]);
-            let absent = self.block.live.0[warp] & !lanes;
+            let absent = self.block.live.lanes(warp) & !lanes;
             if absent == 0 || lanes & missing_someone(inputs[3], absent) == 0 {
                 let results = compute(op, inputs, lanes);
                 waiter.deliver(&mut self.block.file, lanes, &results);
             } else {
                 self.block.waiters.push(waiter);
-                self.block.blocked.0[warp] |= lanes;
+                self.block
+                    .blocked
+                    .set(warp, self.block.blocked.lanes(warp) | lanes);
                 self.settle_warp(warp);
                 flow = Flow::Reschedule;
             }
@@ -90,13 +92,13 @@ impl Running<'_> {
                     input.blend(&block.file[rows.of(warp)], peer.lanes);
                 }
             }
-            let ready = complete_teams(&inputs[3], present, block.live.0[warp]);
+            let ready = complete_teams(&inputs[3], present, block.live.lanes(warp));
             let results = compute(op, inputs.each_ref(), ready);
             for peer in block.waiters.iter_mut().filter(is_peer) {
                 peer.deliver(&mut block.file, peer.lanes & ready, &results);
                 peer.lanes &= !ready;
             }
-            block.blocked.0[warp] &= !ready;
+            block.blocked.set(warp, block.blocked.lanes(warp) & !ready);
         }
         block.waiters.retain(|waiter| waiter.lanes != 0);
     }

@@ -178,7 +178,12 @@ impl Window<'_> {
         self.offset + thread * self.stride + (address - self.address) as usize
     }
 
-    pub(super) fn place(&self, address: u64) -> Place {
+    /// The place at a position in [`Self::bytes`], in a window that all threads share.
+    pub(super) fn place_of_position(&self, position: u64) -> Place {
+        self.place(self.address + (position - self.offset as u64))
+    }
+
+    fn place(&self, address: u64) -> Place {
         Place {
             buffer: self.name.to_string(),
             size: self.len,

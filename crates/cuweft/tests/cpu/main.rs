@@ -1,4 +1,3 @@
 //! Running real kernels without a GPU: the checker, and answers recorded on one.
 
 mod checker;
-mod instructions;

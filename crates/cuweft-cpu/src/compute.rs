@@ -1,0 +1,78 @@
+//! Applies an operation to all the threads in a mask.
+
+use cuweft_ptx::semantics::Consumer;
+
+use crate::lanes::{LANES, Mask, Row, Rows, bits};
+
+/// A destination followed by up to four arguments.
+pub(crate) type Operands = [Rows; 5];
+
+pub(crate) trait Compute: Send + Sync {
+    fn apply(&self, file: &mut [Row], threads: &Mask, operands: &Operands);
+}
+
+/// Makes a [`Compute`] of an operation.
+pub(crate) struct AcrossLanes;
+
+impl Consumer for AcrossLanes {
+    type Output = Box<dyn Compute>;
+
+    fn simple<const N: usize>(
+        self,
+        function: impl Fn([u64; N]) -> u64 + Copy + Send + Sync + 'static,
+    ) -> Self::Output {
+        Box::new(ByRow(function))
+    }
+
+    fn costly(self, function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Self::Output {
+        Box::new(ByLane(function))
+    }
+}
+
+struct ByRow<const N: usize, F: Fn([u64; N]) -> u64>(F);
+
+impl<const N: usize, F: Fn([u64; N]) -> u64 + Copy + Send + Sync> Compute for ByRow<N, F> {
+    fn apply(&self, file: &mut [Row], threads: &Mask, operands: &Operands) {
+        whole_rows(self.0, file, threads, operands);
+    }
+}
+
+vectorized! {
+    fn whole_rows<const N: usize, F: Fn([u64; N]) -> u64 + Copy>(
+        function: F,
+        file: &mut [Row],
+        threads: &Mask,
+        operands: &Operands,
+    ) {
+        for (warp, lanes) in threads.warps() {
+            let args: [&Row; N] = std::array::from_fn(|i| &file[operands[i + 1].of(warp)]);
+            let mut result = Row::default();
+            for lane in 0..LANES {
+                result[lane] = function(std::array::from_fn(|i| args[i][lane]));
+            }
+            let dst = &mut file[operands[0].of(warp)];
+            if lanes == u32::MAX { *dst = result } else { blend(dst, &result, lanes) }
+        }
+    }
+}
+
+vectorized! {
+    /// A call, so that it is not compiled again for every operation.
+    #[inline(never)]
+    fn blend(dst: &mut Row, result: &Row, lanes: u32) {
+        dst.blend(result, lanes);
+    }
+}
+
+struct ByLane<F>(F);
+
+impl<F: Fn([u64; 4]) -> u64 + Send + Sync> Compute for ByLane<F> {
+    fn apply(&self, file: &mut [Row], threads: &Mask, operands: &Operands) {
+        for (warp, lanes) in threads.warps() {
+            let [dst, a, b, c, d] = operands.map(|rows| rows.of(warp));
+            for i in bits(lanes) {
+                file[dst][i] = self.0([file[a][i], file[b][i], file[c][i], file[d][i]]);
+            }
+        }
+    }
+}
