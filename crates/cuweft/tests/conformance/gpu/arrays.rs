@@ -204,3 +204,21 @@ fn textures_read_vectors_and_linear_memory_and_are_swapped_in_an_executable() ->
         Ok(())
     })
 }
+
+/// Texture reads bypass a kernel's own writes, so the two kernels must not be fused.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_texture_sees_the_kernel_before_it_and_not_the_one_after() -> Result<()> {
+    check(|f| {
+        let (x, out, (graph, path)) = (f.ints(&[0; 64])?, f.ints(&[0; 64])?, f.graph());
+        let texture = x.cast::<u32>()?.texture()?;
+        for _ in 0..8 {
+            f.add(&path, &x, 1)?;
+            path.push(gpu_only(f, "fetch", 64, (&out, &texture))?)?;
+        }
+        f.add(&path, &x, 100)?;
+        f.run(&graph)?;
+        assert_eq!((out.read()?, x.read()?), (vec![8; 64], vec![108; 64]));
+        Ok(())
+    })
+}
