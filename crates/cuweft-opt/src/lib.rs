@@ -25,7 +25,7 @@ use cuweft_ptx::analysis::Summary;
 
 pub use analyze::{Analysis, analyze};
 pub use options::{Level, Options, Pass, UnknownName};
-pub use plan::{Plan, Stale};
+pub use plan::{ArgumentPlace, Plan, Stale};
 pub use races::check_races;
 use survey::kernels::Call;
 

@@ -1,6 +1,7 @@
 //! A graph as it will run.
 
 mod aliases;
+mod free_arguments;
 mod guards;
 pub(crate) mod history;
 mod refresh;
@@ -22,6 +23,7 @@ use guards::Guard;
 use history::History;
 use report::Report;
 
+pub use free_arguments::ArgumentPlace;
 pub use refresh::Stale;
 
 /// A graph as it will run.

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::program::Program;
 use super::update::{Means, Replacement};
 use super::{Exec, Refusal, Updated};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, outside_callback};
 use crate::param::Assignment;
 use crate::{Graph, Node, NodeParams, Settable, Test, work};
 
@@ -113,48 +113,40 @@ impl Edit<'_> {
             nodes,
             attachments,
         } = self;
-        let program = &mut exec.loaded.parts().0.program;
-        let set = |program: &mut Program, Assignment(parameter, value)| {
-            let old = program.values.set(&parameter, value);
-            Assignment(parameter, old)
-        };
-        let olds: SmallVec<[_; 2]> = assignments
-            .into_iter()
-            .map(|new| set(program, new))
-            .collect();
-        let attached = program.graph.attachments.len();
-        program.graph.attachments.extend(attachments);
-
-        let outcome = rebound(program, &olds, nodes)
-            .and_then(|replacements| exec.replace(replacements, means));
-        if outcome.is_err() {
-            let program = &mut exec.loaded.parts().0.program;
-            olds.into_iter()
-                .rev()
-                .for_each(|old| drop(set(program, old)));
-            program.graph.attachments.truncate(attached);
+        outside_callback()?;
+        let quick = nodes
+            .is_empty()
+            .then(|| exec.try_shortcut(&assignments))
+            .flatten();
+        let outcome = quick.map_or_else(|| exec.change(assignments, nodes, means), Ok);
+        if outcome.is_ok() {
+            exec.loaded
+                .parts()
+                .0
+                .program
+                .graph
+                .attachments
+                .extend(attachments);
         }
         exec.count_update(outcome)
     }
 }
 
-/// The edited nodes and the followers of the assigned parameters, at the current values and checked.
-fn rebound(
+/// The edited nodes and the followers of some parameters, at the current values and checked.
+fn rebound<'a>(
     program: &Program,
-    assigned: &[Assignment],
+    parameters: impl IntoIterator<Item = &'a ir::Parameter>,
     edited: FxHashMap<NodeId, ir::Node>,
 ) -> Result<Vec<Replacement>> {
     let mut followers = SmallVec::<[NodeId; 8]>::new();
-    for Assignment(parameter, old) in assigned {
-        if program.values.get(parameter) != old {
-            followers.extend(
-                program
-                    .followers(parameter)?
-                    .iter()
-                    .copied()
-                    .filter(|id| !edited.contains_key(id)),
-            );
-        }
+    for parameter in parameters {
+        followers.extend(
+            program
+                .followers(parameter)?
+                .iter()
+                .copied()
+                .filter(|id| !edited.contains_key(id)),
+        );
     }
     followers.sort_unstable();
     followers.dedup();
@@ -176,6 +168,48 @@ fn rebound(
 }
 
 impl Exec {
+    fn change(
+        &mut self,
+        assignments: SmallVec<[Assignment; 2]>,
+        nodes: FxHashMap<NodeId, ir::Node>,
+        means: Means,
+    ) -> Result<Updated> {
+        self.bind_lagging()?;
+        let program = &mut self.loaded.parts().0.program;
+        let set = |program: &mut Program, Assignment(parameter, value)| {
+            let old = program.values.set(&parameter, value);
+            Assignment(parameter, old)
+        };
+        let olds: SmallVec<[_; 2]> = assignments
+            .into_iter()
+            .map(|new| set(program, new))
+            .collect();
+        let changed = olds
+            .iter()
+            .filter(|Assignment(parameter, old)| program.values.get(parameter) != old);
+        let outcome = rebound(program, changed.map(|old| &old.0), nodes)
+            .and_then(|nodes| self.replace(nodes, means));
+        if outcome.is_err() {
+            let program = &mut self.loaded.parts().0.program;
+            olds.into_iter()
+                .rev()
+                .for_each(|old| drop(set(program, old)));
+        }
+        outcome
+    }
+
+    /// Brings the written nodes and the plan up to the values that took a shortcut. Anything else
+    /// that changes or replaces them starts with this.
+    pub(super) fn bind_lagging(&mut self) -> Result<()> {
+        let lagging = self.shortcuts.lagging();
+        if !lagging.is_empty() {
+            let nodes = rebound(&self.loaded.program, lagging, FxHashMap::default())?;
+            self.replace(nodes, Means::Any)?;
+        }
+        self.shortcuts = Default::default();
+        Ok(())
+    }
+
     /// Starts a batch of changes.
     ///
     /// ```
@@ -224,10 +258,12 @@ impl Exec {
 
     /// A node's work as this executable has it. Children and conditionals give the source's bodies.
     pub fn node_params(&self, node: &Node) -> Result<NodeParams> {
-        let written = &self.loaded.program.graph[self.loaded.program.find(node)?];
+        let program = &self.loaded.program;
+        let mut written = program.graph[program.find(node)?].clone();
+        written.bind(&program.values)?;
         match written.op {
             Op::Child(_) => node.params(),
-            _ => Ok(NodeParams::of(written, |_| {
+            _ => Ok(NodeParams::of(&written, |_| {
                 unreachable!("only a child gives a body")
             })),
         }

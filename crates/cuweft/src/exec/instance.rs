@@ -184,6 +184,20 @@ impl Instance {
             .try_for_each(|id| self.lower(id, retired))
     }
 
+    /// A planned node as the back end has it, or will after [`resend`](Self::resend).
+    pub(super) fn lowered_mut(&mut self, id: NodeId) -> &mut Arc<ir::Node> {
+        self.lowered[id.index()]
+            .as_mut()
+            .expect("every planned node is lowered")
+    }
+
+    pub(super) fn resend(&mut self, id: NodeId) -> backend::Result<()> {
+        let node = self.lowered[id.index()]
+            .as_ref()
+            .expect("every planned node is lowered");
+        self.executable.set_op(id, &node.op, &self.addresses)
+    }
+
     /// Gives the back end a planned node's current op and state.
     fn lower(&mut self, id: NodeId, retired: &mut Vec<Arc<ir::Node>>) -> Result<(), Refusal> {
         let new = self.plan.graph().shared(id);

@@ -8,6 +8,7 @@ mod native;
 mod outcome;
 mod outputs;
 mod program;
+mod shortcut;
 mod update;
 
 use std::fmt;
@@ -102,6 +103,7 @@ pub struct Exec {
     device: Device,
     options: ExecOptions,
     loaded: Retained,
+    shortcuts: shortcut::Shortcuts,
     outputs: Vec<Output>,
     failure: Arc<Failure>,
     statistics: Arc<Mutex<Statistics>>,
@@ -214,6 +216,7 @@ impl Exec {
                 loaded: Some(Box::new(Loaded { instance, program })),
                 footing,
             },
+            shortcuts: Default::default(),
             outputs: Vec::new(),
             failure,
             statistics: Arc::clone(graph.statistics_cell()),

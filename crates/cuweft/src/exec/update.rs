@@ -84,6 +84,8 @@ impl Exec {
     }
 
     fn update_by(&mut self, graph: &Graph, means: Means) -> Result<Updated> {
+        outside_callback()?;
+        self.bind_lagging()?;
         let older = &self.loaded.program;
         let mut newer = Program::of(graph)?;
         newer.inherit_values(older)?;
@@ -135,7 +137,6 @@ impl Exec {
 
     /// Replaces written nodes, each already checked on its own.
     pub(super) fn replace(&mut self, mut nodes: Vec<Replacement>, means: Means) -> Result<Updated> {
-        outside_callback()?;
         nodes.retain(|(id, new)| !Arc::ptr_eq(self.loaded.program.graph.shared(*id), new));
         nodes.sort_unstable_by_key(|(id, _)| *id);
         let Differences { changed, obstacle } = self.differences(&nodes)?;
@@ -251,6 +252,7 @@ impl Exec {
                     .because(&"a graph buffer was pinned after its handle was given out")
                     .into());
             }
+            self.bind_lagging()?;
             self.reinstantiate()?;
         }
         self.pins_seen = pins;

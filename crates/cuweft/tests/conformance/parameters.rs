@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use cuweft::{Arg, Graph, Level, NodeParams, Ops, Result, Shape, Updated};
 
-use crate::fixture::{check, refused};
+use crate::fixture::{check, check_alone, refused};
 
 #[test]
 fn each_launch_in_flight_uses_the_value_set_when_it_was_submitted() -> Result<()> {
@@ -234,4 +234,43 @@ fn a_field_must_fit_its_struct_and_not_overlap_another() -> Result<()> {
         &["overlaps"],
     );
     Ok(())
+}
+
+#[test]
+fn a_plain_value_stays_set_through_every_other_change() -> Result<()> {
+    check_alone(|f| {
+        let (x, (graph, path)) = (f.ints(&[0])?, f.graph());
+        let (amount, scratch) = (graph.param("amount", 1), path.alloc::<i32>(1)?);
+        path.fill(&x, 0)?;
+        let follower = path.push(f.single("add", (&x, &amount))?)?;
+        let other = f.add(&path, &x, 100)?;
+        let mut exec = f.exec(&graph)?;
+        type Change<'a> = &'a dyn Fn(&mut cuweft::Exec) -> Result<()>;
+        let changes: [(Change<'_>, i32); 6] = [
+            (&|_| Ok(()), 100),
+            (
+                &|exec| exec.set_node(&other, f.single("add", (&x, 200))?).map(drop),
+                200,
+            ),
+            (&|exec| exec.set_enabled(&other, false).map(drop), 0),
+            (&|exec| exec.update(&graph).map(drop), 0),
+            (&|_| scratch.address().map(drop), 0),
+            (
+                &|exec| f.add(&path, &x, 300).and(exec.update(&graph)).map(drop),
+                300,
+            ),
+        ];
+        for (value, (change, rest)) in (2..).zip(changes) {
+            exec.set(&amount, 99)?;
+            exec.set(&amount, value)?;
+            let NodeParams::Kernel(call) = exec.node_params(&follower)? else {
+                panic!("not a kernel")
+            };
+            assert_eq!(call.args()[1].as_bytes(), i32::to_ne_bytes(value));
+            change(&mut exec)?;
+            f.launch(&mut exec)?;
+            assert_eq!(x.read()?, [value + rest]);
+        }
+        Ok(())
+    })
 }

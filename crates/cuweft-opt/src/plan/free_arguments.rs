@@ -1,0 +1,58 @@
+//! Argument bytes that can change without the plan hearing of it.
+
+use cuweft_ir::verify::Verified;
+use cuweft_ir::{NodeId, Op};
+
+use super::{Hold, Plan};
+use crate::lower::Destination;
+use crate::survey::kernels::Call;
+use crate::survey::unit::overlap;
+
+/// Where some argument bytes of a written kernel went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ArgumentPlace {
+    /// Nowhere, since the kernel was dropped.
+    Dropped,
+    /// To this offset among the arguments of this planned node.
+    At(NodeId, u32),
+}
+
+impl Plan {
+    /// Where `len` bytes at `at` among a written kernel's plain arguments went, if nothing rests on
+    /// their value: [`refresh`](Self::refresh) would do no more than copy them there.
+    pub fn free_argument(
+        &self,
+        written: &Verified,
+        id: NodeId,
+        at: u32,
+        len: usize,
+    ) -> Option<ArgumentPlace> {
+        let op = &written[id].op;
+        let (Op::Kernel(launch), false) = (op, op.is_no_op()) else {
+            return None;
+        };
+        let (call, bytes) = (Call::of(launch).ok(), at as usize..at as usize + len);
+        let steers = |call: &Call<'_>| {
+            call.known
+                .steering
+                .iter()
+                .any(|steering| overlap(steering, &bytes))
+        };
+        if matches!(self.holds[id.index()], Hold::Everything(_))
+            || call.as_ref().is_some_and(steers)
+        {
+            return None;
+        }
+        Some(match &self.destinations[id.index()] {
+            None => ArgumentPlace::Dropped,
+            Some(Destination {
+                planned,
+                places: None,
+            }) => ArgumentPlace::At(*planned, at),
+            Some(Destination {
+                planned,
+                places: Some(places),
+            }) => ArgumentPlace::At(*planned, call?.place_of(at, places)?),
+        })
+    }
+}
