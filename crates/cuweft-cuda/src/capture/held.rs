@@ -14,6 +14,7 @@ use cuweft_ir::{Buffer, MemoryKind, Placed, Storage};
 use crate::Queue;
 use crate::context::Context;
 use crate::graph::{Node, OwnedExec, OwnedGraph};
+use crate::memory::free_node_memory;
 
 /// Allocations this close together are held as one, since no other graph's fits between them.
 const GAP_BYTES: u64 = 2 << 20;
@@ -126,9 +127,8 @@ impl Memory for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // SAFETY: no work uses the memory. For a memory node's allocation, this call does not wait.
-        self.context
-            .destroy(|driver| unsafe { driver.cuMemFree_v2(self.address) });
+        // SAFETY: no work uses the memory.
+        unsafe { free_node_memory(self.context, self.address) };
     }
 }
 

@@ -17,7 +17,7 @@ use crate::driver::sys::{
     CUgraphInstantiateResult as Verdict, CUgraphNode,
 };
 use crate::error::reword;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, free_node_memory};
 
 /// An executable with the graph that it came from, whose nodes every update names.
 pub struct Executable {
@@ -199,10 +199,8 @@ impl Memory for NodeOutput {
 impl Drop for NodeOutput {
     fn drop(&mut self) {
         if !*self.is_freed.get_mut() {
-            // SAFETY: the memory is still this launch's, and no work uses it. For a memory node's
-            // allocation, this call does not wait.
-            self.context
-                .destroy(|driver| unsafe { driver.cuMemFree_v2(self.address) });
+            // SAFETY: the memory is still this launch's, and no work uses it.
+            unsafe { free_node_memory(self.context, self.address) };
         }
     }
 }

@@ -83,6 +83,20 @@ fn run_aside(
     Ok(unsafe { driver.cuStreamSynchronize(stream) }?)
 }
 
+/// Frees what a memory node allocated, so that the node can run again on any stream.
+///
+/// # Safety
+/// It has not been freed, and no work uses it.
+pub(crate) unsafe fn free_node_memory(context: &Context, address: u64) {
+    let stream = context.heap.stream.0;
+    // SAFETY: the caller's promise. `cuMemFree` would do too, but compute-sanitizer misses it, and
+    // then finds faults in the next allocation at that address.
+    context.destroy(|driver| unsafe {
+        driver.cuMemFreeAsync(address, stream)?;
+        driver.cuStreamSynchronize(stream)
+    });
+}
+
 /// Linear memory. Under unified addressing, the host finds pinned and managed memory at its device
 /// address.
 pub(crate) struct Allocation {
