@@ -122,6 +122,8 @@ pub enum Special {
     GridId,
     DynamicSmemSize,
     TotalSmemSize,
+    /// `%reserved_smem_offset_1`, where cooperative groups keep their scratch memory.
+    ReservedSmem,
     /// `%envregN`
     EnvReg(u8),
     /// `%clock`, `%clock64` and `%globaltimer`, or with `high` their upper 32 bits.

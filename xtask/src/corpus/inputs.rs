@@ -27,6 +27,8 @@ struct Usage {
     /// The type that it is loaded as.
     ty: Type,
     is_pointer: bool,
+    /// It is stored or passed on, so it may be a pointer after all.
+    escapes: bool,
     /// The type that is loaded through it.
     element: Option<Type>,
 }
@@ -75,19 +77,27 @@ impl Signature {
             bytes: param.size() as usize,
             ty: param.ty,
             is_pointer: param.pointer.is_some(),
+            escapes: false,
             element: None,
         };
         let mut params: Vec<_> = kernel.params.iter().map(usage).collect();
         let code = cuweft_ptx::decode(kernel);
         let origins = origins(&code);
+        let origin = |value: &Value| origins[value.register()?.0 as usize];
         for step in &code.steps {
             let (base, element) = match &step.op {
                 Op::Load { address, ty, .. } | Op::Atomic { address, ty, .. } => {
                     (address.base, Some(*ty))
                 }
-                Op::Store { address, .. } if address.space != Some(Space::Param) => {
+                Op::Store {
+                    address, values, ..
+                } => {
+                    for index in values.iter().filter_map(origin) {
+                        params[index].escapes = true;
+                    }
                     (address.base, None)
                 }
+                Op::AsyncCopy { from, .. } => (from.base, None),
                 Op::Address {
                     op: AddressOp::FromGeneric(Space::Global),
                     args,
@@ -95,10 +105,8 @@ impl Signature {
                 } => (args[0], None),
                 _ => continue,
             };
-            let origin = base
-                .register()
-                .and_then(|register| origins[register.0 as usize]);
-            if let Some(usage) = origin
+
+            if let Some(usage) = origin(&base)
                 .map(|index| &mut params[index])
                 .filter(|usage| usage.bytes == 8)
             {
@@ -180,7 +188,7 @@ struct Guess {
 
 impl Guess {
     fn argument(&mut self, usage: &Usage, device: &Device) -> cuweft::Result<Arg> {
-        if usage.is_pointer {
+        if usage.is_pointer || usage.escapes && usage.bytes == 8 && self.rng.bool() {
             let words = self.contents(usage.element.unwrap_or(Type::B32));
             let buffer = device.buffer_from(&words)?;
             self.before.extend(words);

@@ -38,6 +38,8 @@ pub(crate) struct Checker {
 pub(crate) enum Target<'a> {
     Global(&'a Arc<Region>),
     Shared,
+    /// Shared memory that a GPU reserves. Cooperative groups update it without initializing it.
+    Reserved,
     /// Local memory and parameters, on which threads cannot race.
     Private,
 }
@@ -78,7 +80,9 @@ impl Checker {
     ) -> Result<(), (usize, Finding)> {
         let (shadow, region) = match target {
             Target::Private => return Ok(()),
-            Target::Shared => (self.shared.entry(visit.block.cluster).or_default(), None),
+            Target::Shared | Target::Reserved => {
+                (self.shared.entry(visit.block.cluster).or_default(), None)
+            }
             Target::Global(region) => {
                 let entry = self.global.entry(region.extent.address);
                 (
@@ -101,6 +105,7 @@ impl Checker {
             let range = position..position + visit.bytes;
             let is_undefined = || match region {
                 Some(_) => tracked.is_some_and(|storage| storage.is_undefined(range.clone())),
+                None if matches!(target, Target::Reserved) => false,
                 None => cells.iter().all(|cell| cell.write.is_none()),
             };
             if visit.kind != Use::Write && is_undefined() {

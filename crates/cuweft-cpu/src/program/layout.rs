@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use cuweft_ptx::code::AddressOp;
 use cuweft_ptx::syntax::Linkage;
-use cuweft_ptx::{Space, Variable};
+use cuweft_ptx::{Space, Type, Variable};
 
 use crate::memory::{Extent, Label};
 
@@ -32,6 +32,7 @@ pub(crate) const MAX_PARAMETER_BYTES: usize = 1 << 20;
 /// The values that a thread holds at once, over all its calls.
 pub(crate) const MAX_REGISTERS: usize = 1 << 15;
 
+const RESERVED_SHARED_BYTES: u64 = 512;
 const DYNAMIC_SHARED: u64 = 1 << (RANK_SHIFT - 1);
 /// Unused addresses around each shared variable, so that an overrun misses the next one.
 const SHARED_GAP: u64 = 8 << 10;
@@ -104,6 +105,8 @@ pub(crate) struct SharedLayout {
     /// The static variables, by rising address.
     variables: Vec<SharedVariable>,
     pub(crate) static_bytes: usize,
+    /// The address of the memory that a GPU reserves in each block, if the kernel uses it.
+    pub(crate) reserved: Option<u64>,
 }
 
 impl SharedLayout {
@@ -135,6 +138,16 @@ impl SharedLayout {
         };
         self.variables.push(SharedVariable { extent, offset });
         Some(address)
+    }
+
+    pub(super) fn reserve(&mut self) {
+        if self.reserved.is_none() {
+            let variable = Variable::new(Space::Shared, Type::B8, "reserved shared memory");
+            self.reserved = self.place(&Variable {
+                dims: vec![Some(RESERVED_SHARED_BYTES)],
+                ..variable
+            });
+        }
     }
 
     pub(crate) fn dynamic_offset(&self) -> usize {

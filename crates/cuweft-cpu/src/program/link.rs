@@ -123,6 +123,9 @@ impl<'a> Linker<'a> {
     }
 
     pub(super) fn special(&mut self, special: Special) -> Slot {
+        if special == Special::ReservedSmem {
+            self.shared.reserve();
+        }
         if !crate::run::differs_between_threads(special) {
             return self.uniform(Uniform::Special(special));
         }

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
+use cuweft_ptx::Space;
 use cuweft_ptx::code::Order;
 use cuweft_ptx::semantics::AtomicOp;
 use smallvec::SmallVec;
@@ -11,7 +12,7 @@ use super::grid::Grid;
 use super::step::Running;
 use super::window::{Reach, Window};
 use super::{Stepped, stumble};
-use crate::check::{Checker, Finding, Visit};
+use crate::check::{Checker, Finding, Target, Visit};
 use crate::lanes::{LANES, Mask, Row, Rows, bits, for_lanes};
 use crate::memory::Word;
 use crate::program::{Access, Slot, window};
@@ -316,11 +317,17 @@ impl Request<'_> {
 
     #[inline(never)]
     fn update<W: Word>(&self, op: AtomicOp, words: &[W], part: &Part<'_>, file: &mut [Row]) {
+        let is_global = matches!(part.window.target, Target::Global(_));
+        let space = if is_global {
+            Space::Global
+        } else {
+            Space::Shared
+        };
         let [dst, a, b] = [0, 1, 2].map(|i| self.registers[i].of(part.warp));
         for lane in bits(part.lanes) {
             let args = [file[a][lane], file[b][lane]];
             let word = &words[part.positions[lane] as usize / size_of::<W>()];
-            file[dst][lane] = word.modify(|old| op.update(self.access.ty, old, args));
+            file[dst][lane] = word.modify(|old| op.update(space, self.access.ty, old, args));
         }
     }
 }

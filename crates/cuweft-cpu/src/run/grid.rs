@@ -186,8 +186,10 @@ impl<'a> Grid<'a> {
             TotalSmemSize => self.shared_stride as u64,
             EnvReg(1) => workspace >> 32,
             EnvReg(2) => workspace & 0xffff_ffff,
+            SmId | EnvReg(_) => 0,
+            ReservedSmem => self.program.shared.reserved.unwrap_or(0),
             // Lowering gives clocks an instruction of their own.
-            SmId | EnvReg(_) | Clock { .. } => 0,
+            Clock { .. } => 0,
         }
     }
 

@@ -143,7 +143,11 @@ impl Reach<'_> {
         let exists = rank < grid.cluster_blocks;
         Window {
             bytes: self.shared,
-            target: Target::Shared,
+            target: if grid.program.shared.reserved == Some(*start) {
+                Target::Reserved
+            } else {
+                Target::Shared
+            },
             name: if exists {
                 name
             } else {

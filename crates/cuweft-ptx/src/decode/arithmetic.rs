@@ -176,6 +176,9 @@ impl Decoder<'_> {
     }
 
     /// A sum or difference that may read the carry flag and, with `.cc`, writes it.
+    ///
+    /// A GPU subtracts by adding the complement, so the flag is the opposite of a borrow. The ISA
+    /// says otherwise, but nvcc's 128-bit division mixes `subc` with `addc` and relies on it.
     fn carrying(
         &mut self,
         op: IntOp,
@@ -185,21 +188,26 @@ impl Decoder<'_> {
         m: &mut Modifiers<'_>,
     ) -> Decoded<Value> {
         let writes_carry = m.take("cc");
-        let result = self.int(op, ty, &[a, b]);
         if !(reads_carry || writes_carry) {
-            return Ok(result);
+            return Ok(self.int(op, ty, &[a, b]));
         }
         let flag = self.carry.unwrap_or_else(|| self.temporary(Type::U64));
         self.carry = Some(flag);
-        let carry = if reads_carry { Value::Reg(flag) } else { ZERO };
-        let result = self.int(op, ty, &[result, carry]);
+        let subtracts = op == IntOp::Sub;
+        let b = if subtracts {
+            self.int(IntOp::Not, ty, &[b])
+        } else {
+            b
+        };
+        let carry = if reads_carry {
+            Value::Reg(flag)
+        } else {
+            Value::Constant(subtracts.into())
+        };
+        let sum = self.int(IntOp::Add, ty, &[a, b]);
+        let result = self.int(IntOp::Add, ty, &[sum, carry]);
         if writes_carry {
-            let carry_out = if op == IntOp::Add {
-                IntOp::Carry
-            } else {
-                IntOp::Borrow
-            };
-            self.assign(flag, Operation::Int(carry_out, ty), &[a, b, carry])?;
+            self.assign(flag, Operation::Int(IntOp::Carry, ty), &[a, b, carry])?;
         }
         Ok(result)
     }

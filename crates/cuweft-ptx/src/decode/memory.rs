@@ -63,26 +63,13 @@ pub(super) fn reduction(word: &str, ty: Type) -> Option<Operation> {
     })
 }
 
-fn atomic_op(word: &str, ty: Type, space: Option<Space>) -> Option<AtomicOp> {
+fn atomic_op(word: &str, ty: Type) -> Option<AtomicOp> {
     Some(match word {
         "exch" => AtomicOp::Exchange,
         "cas" => AtomicOp::CompareAndSwap,
         "inc" => AtomicOp::Increment,
         "dec" => AtomicOp::Decrement,
-        _ => AtomicOp::Apply(match reduction(word, ty)? {
-            // The memory system's single-precision adder flushes subnormals.
-            Operation::Float(op, Type::F32, mode) if space != Some(Space::Shared) => {
-                Operation::Float(
-                    op,
-                    ty,
-                    Mode {
-                        flush: true,
-                        ..mode
-                    },
-                )
-            }
-            operation => operation,
-        }),
+        _ => AtomicOp::Apply(reduction(word, ty)?),
     })
 }
 
@@ -138,7 +125,7 @@ impl Decoder<'_> {
         }
         let ty = whole.half().unwrap_or(whole);
         let order = m.pick(Order::from_keyword).unwrap_or(Order::Relaxed);
-        let op = m.require("an operation", |word| atomic_op(word, ty, space))?;
+        let op = m.require("an operation", |word| atomic_op(word, ty))?;
         let first = usize::from(opcode == "atom");
         let count = first + 2 + usize::from(op == AtomicOp::CompareAndSwap);
         if operands.len() != count {

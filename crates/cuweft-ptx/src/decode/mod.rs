@@ -10,6 +10,7 @@ mod memory;
 mod modifiers;
 mod names;
 mod operands;
+mod video;
 
 use crate::code::{Code, Guard, Op, Reg, Step, Symbol, Unsupported, Value};
 use crate::semantics::Operation;
@@ -157,6 +158,7 @@ impl<'a> Decoder<'a> {
             "tex" | "tld4" | "txq" | "suld" | "sust" | "sured" | "suq" => {
                 Err("textures and surfaces are not supported".into())
             }
+            _ if let Some(op) = video::simd_op(opcode) => self.simd(op, m, operands),
             _ => match control::without_operands(opcode) {
                 Some(op) => {
                     m.ignore_all();

@@ -232,6 +232,7 @@ fn special(name: &str, lane: Option<u32>) -> Option<Special> {
         "%gridid" => GridId,
         "%dynamic_smem_size" => DynamicSmemSize,
         "%total_smem_size" => TotalSmemSize,
+        "%reserved_smem_offset_1" => ReservedSmem,
         "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo" => Clock { high: false },
         "%clock_hi" | "%globaltimer_hi" => Clock { high: true },
         _ => EnvReg(

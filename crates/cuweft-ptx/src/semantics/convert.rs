@@ -1,6 +1,6 @@
 //! `cvt` between scalars.
 
-use super::float::{QUIET, double, from_double, single};
+use super::float::{double, from_double, single};
 use super::format::{Format, clamp, round, to_odd};
 use super::{Consumer, Mode, Rounding, Width};
 use crate::types::Type;
@@ -76,7 +76,8 @@ fn from_integer<C: Consumer>(to: Type, from: Type, mode: Mode, consumer: C) -> C
 
 fn between_floats<C: Consumer>(to: Type, from: Type, mode: Mode, consumer: C) -> C::Output {
     let (target, source, read) = (Format::of(to), Format::of(from), reader(from, mode));
-    let flush = mode.flush && from == Type::F32;
+    // An H100 flushes nothing on the way to `f16`.
+    let flush = mode.flush && from == Type::F32 && to != Type::F16;
     let result = Mode {
         flush: mode.flush && to == Type::F32,
         ..mode
@@ -92,20 +93,30 @@ fn between_floats<C: Consumer>(to: Type, from: Type, mode: Mode, consumer: C) ->
     match (to, from) {
         (Type::F32, Type::BF16) if is_plain => simple!(consumer, |[a]| (a & 0xffff) << 16),
         (Type::F64, _) => consumer.costly(move |[a, ..]| {
-            let payload = match from {
+            let nan = match from {
                 Type::F64 => a,
-                Type::F32 => (a >> 31) << 63 | 0x7ff << 52 | (a & 0x7f_ffff) << 29,
-                _ => u64::MAX >> 1,
+                _ => source.widen_nan(if flush { source.nan() } else { a }),
             };
-            from_double(clamp(whole(read(a)), mode), [payload | QUIET])
+            from_double(clamp(whole(read(a)), mode), [nan])
         }),
-        (_, Type::F64) => consumer.costly(move |[a, ..]| match target.narrow(double(a), result) {
-            bits if to == Type::F32 && single(bits).is_nan() => {
-                (a >> 63) << 31 | 0x7fc0_0000 | a >> 29 & 0x7f_ffff
+        (_, Type::F64) => consumer.costly(move |[a, ..]| {
+            let keeps_nan = double(a).is_nan() && !mode.saturate;
+            if keeps_nan {
+                target.narrow_nan(a)
+            } else {
+                target.narrow(double(a), result)
             }
-            bits => bits,
         }),
-        (Type::TF32, _) => consumer.costly(move |[a, ..]| target.narrow(read(a), result) << 13),
+        (Type::TF32, _) => consumer.costly(move |[a, ..]| {
+            // An H100 does `.rna` in integer steps, which cut a NaN short like any other value.
+            let is_cut = single(a).is_nan() && mode.rounding == Some(Rounding::NearestAway);
+            let cut = (a as u32 >> 13).wrapping_sub(mode.finite.into());
+            (if is_cut {
+                cut.into()
+            } else {
+                target.narrow(read(a), result)
+            }) << 13
+        }),
         _ => simple!(consumer, |[a]| target
             .narrow(whole(source.widen(a, flush)), result)),
     }

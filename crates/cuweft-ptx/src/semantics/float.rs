@@ -10,7 +10,7 @@ use super::format::{Format, SIGN, sum};
 use super::{Class, Consumer, FloatOp, Mode, Outcomes, Rounding};
 use crate::types::Type;
 
-pub(super) const QUIET: u64 = 1 << 51;
+const QUIET: u64 = 1 << 51;
 const DEFAULT_NAN: u64 = 0xfff8 << 48;
 
 #[inline(always)]

@@ -58,6 +58,18 @@ impl Format {
         self.sign - 1
     }
 
+    /// The `f64` NaN with the sign and payload of the NaN `bits`.
+    pub(super) fn widen_nan(self, bits: u64) -> u64 {
+        let payload = bits << (64 - self.fraction_bits) >> 12;
+        u64::from(bits & self.sign != 0) << 63 | 0x7ff8 << 48 | payload
+    }
+
+    /// The NaN with the sign of an `f64` NaN, and as much of its payload as fits.
+    pub(super) fn narrow_nan(self, bits: u64) -> u64 {
+        let payload = (bits << 12 | SIGN) >> (64 - self.fraction_bits);
+        ((bits >> 63) * self.sign) | self.infinity | payload
+    }
+
     /// `bits`, or with `flush` a zero of the same sign in place of a subnormal.
     #[inline(always)]
     pub(super) fn flush(self, bits: u64, flush: bool) -> u64 {
@@ -91,12 +103,16 @@ impl Format {
     #[inline(always)]
     pub(super) fn narrow(self, value: f64, mode: Mode) -> u64 {
         let value = clamp(value, mode);
-        let exponent = ((value.abs().to_bits() >> 52) as i64 - 1023).clamp(1 - self.bias, 256);
+        // Flushing judges a result as if the exponents went on below the normal range.
+        let least = 1 - self.bias - i64::from(mode.flush);
+        let exponent = ((value.abs().to_bits() >> 52) as i64 - 1023)
+            .max(least)
+            .min(256);
         let scaled = value * power_of_two(i64::from(self.fraction_bits) - exponent);
         let units = round(scaled, mode.rounding).abs() + power_of_two(52);
         let units = units.to_bits().wrapping_sub(power_of_two(52).to_bits());
-        let binade = ((exponent + self.bias - 1) as u64) << self.fraction_bits;
-        let magnitude = binade.wrapping_add(units);
+        let binade = (exponent + self.bias - 1) << self.fraction_bits;
+        let magnitude = binade.wrapping_add_unsigned(units).max(0) as u64;
 
         let rounds_outwards = round(0.75f64.copysign(value), mode.rounding) != 0.0;
         let overflows = (rounds_outwards | value.is_infinite()) & !mode.finite;

@@ -121,9 +121,7 @@ pub(super) fn build<C: Consumer>(op: IntOp, ty: Type, consumer: C) -> C::Output 
         Carry => simple!(consumer, |[a, b, c]| {
             (a & b | (a | b) & !a.wrapping_add(b).wrapping_add(c & 1)) >> (bits - 1) & 1
         }),
-        Borrow => simple!(consumer, |[a, b, c]| {
-            (!a & b | (!a | b) & a.wrapping_sub(b).wrapping_sub(c & 1)) >> (bits - 1) & 1
-        }),
+
         Mul24Lo => consumer.costly(move |[a, b, ..]| product24(ty, a, b)),
         Mul24Hi => consumer.costly(move |[a, b, ..]| product24(ty, a, b) >> 16),
         Sad => {

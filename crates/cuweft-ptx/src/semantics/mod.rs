@@ -20,7 +20,7 @@ mod float;
 mod format;
 mod integer;
 
-use crate::types::{Type, keywords};
+use crate::types::{Space, Type, keywords};
 pub(crate) use integer::Width;
 
 /// A pure function of up to four scalars.
@@ -77,8 +77,7 @@ pub enum IntOp {
     SubSat,
     /// Whether `a + b + c` overflows, as 0 or 1.
     Carry,
-    /// Whether `a - b - c` is negative, as 0 or 1.
-    Borrow,
+
     Mul24Lo,
     Mul24Hi,
     Sad,
@@ -313,10 +312,30 @@ impl Comparison {
 }
 
 impl AtomicOp {
-    /// The value that replaces `old`.
-    pub fn update(self, ty: Type, old: u64, [a, b]: [u64; 2]) -> u64 {
+    /// The value that replaces `old` in `space`.
+    pub fn update(self, space: Space, ty: Type, old: u64, [a, b]: [u64; 2]) -> u64 {
         let (old, a) = (ty.extend(old), ty.extend(a));
         match self {
+            // Global memory has adders of its own, which flush `f32` and leave an `f64` NaN as it is.
+            Self::Apply(Operation::Float(op, Type::F32, mode)) if space == Space::Global => {
+                Operation::Float(
+                    op,
+                    ty,
+                    Mode {
+                        flush: true,
+                        ..mode
+                    },
+                )
+                .evaluate(&[old, a])
+            }
+            Self::Apply(Operation::Float(_, Type::F64, _))
+                if space == Space::Global
+                    && let Some(nan) = [a, old]
+                        .into_iter()
+                        .find(|&bits| f64::from_bits(bits).is_nan()) =>
+            {
+                nan
+            }
             Self::Apply(operation) => operation.evaluate(&[old, a]),
             Self::Exchange => a,
             Self::CompareAndSwap if old == a => b,
