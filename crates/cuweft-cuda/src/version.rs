@@ -12,6 +12,12 @@ pub struct Version {
 impl Version {
     /// The oldest driver that cuweft runs on.
     pub const MINIMUM: Self = Self::new(12, 4);
+    /// The first that takes a cache preference on a kernel node.
+    pub const CACHE_PREFERENCE: Self = Self::new(12, 5);
+    /// The first with if-else and switch nodes.
+    pub const BRANCHING_CONDITIONALS: Self = Self::new(12, 8);
+    /// The first whose child graphs may allocate memory.
+    pub const ALLOCATING_CHILDREN: Self = Self::new(12, 9);
 
     /// The release `major.minor`.
     pub const fn new(major: u32, minor: u32) -> Self {

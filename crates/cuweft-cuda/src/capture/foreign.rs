@@ -71,10 +71,10 @@ impl ForeignGraph {
                 Ownership::CU_GRAPH_CHILD_GRAPH_OWNERSHIP_CLONE,
             ));
         }
-        graph
-            .context
-            .driver
-            .require("a foreign node that allocates memory", Version::new(12, 9))?;
+        graph.context.driver.require(
+            "a foreign node that allocates memory",
+            Version::ALLOCATING_CHILDREN,
+        )?;
         if state.exec.is_some() {
             return Err(used_up());
         }

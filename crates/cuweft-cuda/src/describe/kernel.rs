@@ -115,7 +115,7 @@ pub(crate) fn attributes(
     if let Some(cache) = cache {
         context()
             .driver
-            .require("a cache preference", Version::new(12, 5))?;
+            .require("a cache preference", Version::CACHE_PREFERENCE)?;
         let shared_percent = match cache {
             CachePreference::Shared => 100,
             CachePreference::Equal => 50,

@@ -399,7 +399,8 @@ impl Lowering<'_> {
             ConditionalKind::Switch => (Form::CU_GRAPH_COND_TYPE_SWITCH, Some("a switch")),
         };
         if let Some(feature) = newer_feature {
-            self.driver.require(feature, Version::new(12, 8))?;
+            self.driver
+                .require(feature, Version::BRANCHING_CONDITIONALS)?;
         }
         let context = self.lowered.graph.context.of(Some(*device))?;
         let mut description = Node::conditional(CUDA_CONDITIONAL_NODE_PARAMS {
