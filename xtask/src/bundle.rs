@@ -1,7 +1,7 @@
 //! Gathers stripped binaries and a script that runs them, for a machine with a GPU and no Rust.
 //!
-//! Tests are built as `cargo test` builds them, so after a test run they cost nothing. Only what
-//! gets timed is built for release.
+//! Tests are built as `cargo test` builds them, so after a test run they cost nothing. That makes them
+//! large, so they travel compressed. Only what gets timed is built for release.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,8 +14,8 @@ use crate::tools::{output, workspace};
 
 const LIMIT_MIB: u64 = 64;
 
-/// Packages whose tests start cargo or a program that cargo built.
-const NEED_CARGO: [&str; 2] = ["xtask", "cuweft-cli"];
+/// The packages whose tests can use a GPU. The others' run the same on any machine.
+const PACKAGES: [&str; 3] = ["cuweft", "cuweft-cuda", "cuweft-bench"];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
@@ -45,11 +45,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut bytes = 0;
     for &part in &options.parts {
         for binary in build(part)? {
-            let destination = match part {
-                Part::Tests => format!("tests/{}.{}", binary.package, binary.target),
-                Part::Solve | Part::Bench => binary.target,
+            let file = match part {
+                Part::Tests => {
+                    let name = format!("tests/{}.{}", binary.package, binary.target);
+                    compress(&strip(&binary.path, bundle.join(name))?)?
+                }
+                Part::Solve | Part::Bench => strip(&binary.path, bundle.join(binary.target))?,
             };
-            bytes += strip(&binary.path, &bundle.join(destination))?;
+            bytes += fs::metadata(file)?.len();
         }
     }
     let mib = bytes.div_ceil(1 << 20);
@@ -86,7 +89,7 @@ fn build(part: Part) -> Result<Vec<Binary>> {
         let message: Value = serde_json::from_str(line).context("cargo's output is not JSON")?;
         let is_test = message["profile"]["test"] == true;
         let wanted = binary(&message).filter(|_| is_test == (part == Part::Tests));
-        binaries.extend(wanted.filter(|binary| !NEED_CARGO.contains(&&*binary.package)));
+        binaries.extend(wanted.filter(|binary| PACKAGES.contains(&&*binary.package)));
     }
     Ok(binaries)
 }
@@ -101,8 +104,12 @@ fn binary(message: &Value) -> Option<Binary> {
     })
 }
 
-/// Returns the copy's size.
-fn strip(from: &Path, to: &Path) -> Result<u64> {
-    output(Command::new("strip").arg("-o").arg(to).arg(from))?;
-    Ok(fs::metadata(to)?.len())
+fn strip(from: &Path, to: PathBuf) -> Result<PathBuf> {
+    output(Command::new("strip").arg("-o").arg(&to).arg(from))?;
+    Ok(to)
+}
+
+fn compress(file: &Path) -> Result<PathBuf> {
+    output(Command::new("gzip").arg("--fast").arg(file))?;
+    Ok(file.with_added_extension("gz"))
 }

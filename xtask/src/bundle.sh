@@ -8,11 +8,11 @@ Usage: run.sh [OPTION]... [PART]... [-- BENCHMARK-ARGUMENT...]
 
 Parts (default: tests solve bench, as far as the bundle holds them):
   tests        every test binary, ignored tests included
-  tests/GLOB   some of them, such as 'tests/cuweft-cuda.*'
+  tests/GLOB   some of them, such as tests/cuweft.conformance
   solve        the example, on its own problem and on each matrix
   bench        the benchmarks
   sanitize     the example and the benchmarks under compute-sanitizer: the small
-               sizes, unless benchmark arguments pick others
+               sizes, unless benchmark arguments pick others. Nothing else may use the GPU
 
 Options:
   --matrix FILE      a Matrix Market file for solve and bench; may be repeated
@@ -27,6 +27,8 @@ bundle=$(dirname "$0")
 export CUWEFT_DEVICE=${CUWEFT_DEVICE:-cuda}
 parts=() matrices=() filters=() bench_arguments=() summary=()
 limit=120 failures=0
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
 # Runs a command under the time limit, and records the outcome under the name $1.
 attempt() {
@@ -45,11 +47,13 @@ attempt() {
 }
 
 run_tests() {
-    local binary
+    local archive binary
     # shellcheck disable=SC2231 # $1 is a pattern.
-    for binary in "$bundle"/$1; do
+    for archive in "$bundle"/$1.gz; do
+        binary=$scratch/$(basename "$archive" .gz)
+        gzip --decompress --stdout "$archive" >"$binary" && chmod +x "$binary"
         # A test that starts cargo says so in its name.
-        attempt "${binary#"$bundle"/}" "$binary" --quiet --include-ignored --skip cargo "${filters[@]}"
+        attempt "tests/${binary##*/}" "$binary" --quiet --include-ignored --skip cargo "${filters[@]}"
     done
 }
 
