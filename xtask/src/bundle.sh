@@ -52,8 +52,8 @@ run_tests() {
     for archive in "$bundle"/$1.gz; do
         binary=$scratch/$(basename "$archive" .gz)
         gzip --decompress --stdout "$archive" >"$binary" && chmod +x "$binary"
-        # A test that starts cargo says so in its name.
-        attempt "tests/${binary##*/}" "$binary" --quiet --include-ignored --skip cargo "${filters[@]}"
+        # A test that starts cargo or Graphviz says so in its name.
+        attempt "tests/${binary##*/}" "$binary" --quiet --include-ignored --skip cargo --skip graphviz "${filters[@]}"
     done
 }
 
