@@ -17,8 +17,10 @@ pub(crate) const EARLY_EDGE: f32 = 0.7;
 pub(crate) const CONDITIONAL: f32 = 3.6;
 /// What a graph pays for having parallel branches at all.
 pub(crate) const FORK_AND_JOIN: f32 = 3.0;
+/// Giving one node new arguments.
+pub(crate) const UPDATE: f32 = 1.0;
 pub(crate) const BLOCK_BARRIER: f32 = 0.04;
-pub(crate) const CLUSTER_BARRIER: f32 = 0.5;
+pub(crate) const CLUSTER_BARRIER: f32 = 0.7;
 pub(crate) const GRID_BARRIER: f32 = 1.1;
 /// What launching in a cluster, or cooperatively with a cleared counter, adds.
 pub(crate) const CLUSTER_LAUNCH: f32 = 0.4;

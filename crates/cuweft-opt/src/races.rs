@@ -8,6 +8,7 @@ use cuweft_ir::{Access, BodyId, Buffer, MemoryOp, Node, NodeId, Op, Target, View
 use cuweft_ptx::footprint::Use;
 use rustc_hash::FxHashMap;
 
+use crate::plan::guards::does_the_same;
 use crate::plan::history::views;
 use crate::survey::kernels::Call;
 use crate::survey::unit::{StoreId, overlap};
@@ -309,16 +310,7 @@ impl Watch {
 fn may_touch_more(old: &Node, new: &Node) -> bool {
     match (&old.op, &new.op) {
         _ if new.enabled != old.enabled => new.enabled,
-        (Op::Kernel(old), Op::Kernel(new))
-            if (&old.kernel, old.shape, &old.references)
-                == (&new.kernel, new.shape, &new.references) =>
-        {
-            Call::of(new).is_ok_and(|call| {
-                call.known.steering.iter().any(|bytes| {
-                    old.arguments.get(bytes.clone()) != new.arguments.get(bytes.clone())
-                })
-            })
-        }
+        (Op::Kernel(old), Op::Kernel(new)) => !does_the_same(old, new),
         (Op::Fill(old), Op::Fill(new)) => (&old.to, old.rows) != (&new.to, new.rows),
         (old, new) => old != new,
     }

@@ -28,6 +28,17 @@ pub(crate) struct Item {
     pub inputs: Vec<Input>,
 }
 
+/// For each item, whether it follows only the one before, and nothing else does.
+pub(crate) fn continues(items: &[Item]) -> Vec<bool> {
+    let mut followers = vec![0; items.len()];
+    items
+        .iter()
+        .flat_map(|item| &item.inputs)
+        .for_each(|input| followers[input.from] += 1);
+    let continues = |(index, item): (usize, &Item)| matches!(item.inputs[..], [Input { from, kind: EdgeKind::Full }] if from + 1 == index && followers[from] == 1);
+    items.iter().enumerate().map(continues).collect()
+}
+
 /// An edge from an earlier item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Input {
@@ -67,7 +78,8 @@ pub(crate) enum Task {
 pub(crate) enum Scope {
     Block,
     Cluster,
-    Grid,
+    /// A cooperative grid, with so many blocks on each multiprocessor.
+    Grid(u32),
 }
 
 /// Independent lanes, side by side in one launch.
@@ -242,10 +254,13 @@ impl Stage {
         self.all_lanes().flat_map(|lane| &lane.members)
     }
 
-    /// Whether its teams can be parts of a block of any size, and go on to other work.
-    pub(crate) fn can_share_blocks(&self, survey: &Survey<'_>) -> bool {
+    /// Whether its teams can be parts of blocks of any size, `resident` of them on a multiprocessor,
+    /// and go on to other work.
+    pub(crate) fn can_share_blocks(&self, resident: u32, survey: &Survey<'_>) -> bool {
         let is_light = |member: &Member| match &survey.written[member.node].op {
-            Op::Kernel(launch) => launch.kernel.facts.registers.unwrap_or(0) <= MAX_REGISTERS,
+            Op::Kernel(launch) => {
+                launch.kernel.facts.registers.unwrap_or(0) <= MAX_REGISTERS / resident
+            }
             _ => true,
         };
         self.all_lanes().all(|lane| !lane.is_alone) && self.members().all(is_light)

@@ -44,7 +44,7 @@ impl Builder<'_> {
         let gathering = match scope {
             Scope::Block => Gathering::Block,
             Scope::Cluster => Gathering::Cluster,
-            Scope::Grid => {
+            Scope::Grid(_) => {
                 let counter = self.placement.scratch("a barrier");
                 self.initialize(&counter, 0, record.members[0].0);
                 Gathering::Grid(record.put_reference(Target::View(counter.whole())))
@@ -61,6 +61,7 @@ impl Builder<'_> {
         });
         let recipe = Recipe {
             threads,
+            resident: scope.resident(),
             argument_bytes: record.bytes.len() as u32,
             gathering,
             early,
@@ -68,9 +69,9 @@ impl Builder<'_> {
         };
         let launch = self.compile(recipe, &record).and_then(|kernel| {
             let resident = self.devices.blocks_per_multiprocessor(&kernel, threads, 0);
-            if resident == 0 {
+            if resident < scope.resident() {
                 return Err(format!(
-                    "no block of {threads} threads fits on a multiprocessor"
+                    "only {resident} blocks of {threads} threads fit on a multiprocessor"
                 ));
             }
             let grid = [
@@ -89,7 +90,7 @@ impl Builder<'_> {
                 },
                 attributes: Attributes {
                     cluster: (scope == Scope::Cluster).then_some(grid),
-                    cooperative: scope == Scope::Grid,
+                    cooperative: matches!(scope, Scope::Grid(_)),
                     ..Attributes::default()
                 },
                 arguments: record.bytes.into(),

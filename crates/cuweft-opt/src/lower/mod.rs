@@ -128,18 +128,11 @@ impl Builder<'_> {
                 }
             });
         }
-        let at_top: rustc_hash::FxHashSet<_> = self
-            .survey
-            .written
-            .body(BodyId::ROOT)
-            .conditions
-            .iter()
-            .collect();
         for node in absorbed {
             let condition = resident::conditional(node, self.survey).1;
             let flag = self.placement.scratch("a condition");
-            // The conditions of inner bodies are reset by kernels, like any other setter.
-            if let Some(default) = condition.default.filter(|_| at_top.contains(condition)) {
+            // As with the driver, once for each launch; inside a loop a kernel resets it too.
+            if let Some(default) = condition.default {
                 self.initialize(&flag, default, node);
             }
             self.flags.insert(condition.id(), flag);

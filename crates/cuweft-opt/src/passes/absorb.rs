@@ -4,10 +4,12 @@
 //! of who touches what. The price is that it has few blocks: one, one cluster, or one to each
 //! multiprocessor. The cheapest choice for each stretch of a line is found by dynamic programming.
 
-use cuweft_ir::{BodyId, Condition, ConditionalKind, EdgeKind, NodeId, Op, Test};
+use cuweft_ir::{BodyId, Condition, ConditionalKind, NodeId, Op, Test};
 
 use crate::cost::{self, Machine, Room};
-use crate::schedule::{Input, Item, Schedule, Scope, Size, Stage, Task, likeness};
+use crate::schedule::{
+    Item, MAX_THREADS, Member, Schedule, Scope, Size, Stage, Task, continues, likeness,
+};
 use crate::survey::{Role, Survey};
 
 /// The longest pattern of stages that becomes a loop in the generated code.
@@ -17,15 +19,16 @@ pub(crate) const MAX_PERIOD: usize = 8;
 const PASSES: f32 = 16.0;
 
 /// The ways to run a task: as a node of its own, or in each scope.
-const WAYS: [Option<Scope>; 4] = [
+const WAYS: [Option<Scope>; 5] = [
     None,
     Some(Scope::Block),
     Some(Scope::Cluster),
-    Some(Scope::Grid),
+    Some(Scope::Grid(1)),
+    Some(Scope::Grid(2)),
 ];
 
 /// A task's time in each of the [`WAYS`], with the edge or barrier before it.
-type Times = [f32; 4];
+type Times = [f32; WAYS.len()];
 
 const NEVER: f32 = f32::INFINITY;
 
@@ -37,8 +40,20 @@ impl Scope {
             // Only the large chips are sure to have sixteen multiprocessors that can form a cluster.
             (Self::Cluster, 90..110) if machine.multiprocessors >= 114 => 16,
             (Self::Cluster, 90..) if machine.multiprocessors >= 32 => 8,
-            (Self::Grid, 70..) => machine.multiprocessors,
-            (Self::Cluster | Self::Grid, _) => 0,
+            (Self::Grid(each), 70..)
+                if each * MAX_THREADS <= machine.threads_per_multiprocessor =>
+            {
+                each * machine.multiprocessors
+            }
+            (Self::Cluster | Self::Grid(_), _) => 0,
+        }
+    }
+
+    /// The blocks on each multiprocessor.
+    pub(crate) fn resident(self) -> u32 {
+        match self {
+            Self::Block | Self::Cluster => 1,
+            Self::Grid(each) => each,
         }
     }
 
@@ -47,18 +62,27 @@ impl Scope {
         match self {
             Self::Block => [cost::BLOCK_BARRIER, cost::NEAR_LOAD, 0.0],
             Self::Cluster => [cost::CLUSTER_BARRIER, cost::LOAD, cost::CLUSTER_LAUNCH],
-            Self::Grid => [cost::GRID_BARRIER, cost::LOAD, cost::GRID_LAUNCH],
+            Self::Grid(each) => [
+                cost::GRID_BARRIER * (each as f32).sqrt(),
+                cost::LOAD,
+                cost::GRID_LAUNCH,
+            ],
         }
     }
 }
 
 pub(crate) fn absorb(survey: &Survey<'_>, schedule: &mut Schedule, body: BodyId) {
+    let allowed = if body == BodyId::ROOT {
+        std::convert::identity
+    } else {
+        inside_a_body
+    };
     let times: Vec<_> = schedule
         .items
         .iter()
-        .map(|item| times(&item.task, survey, body))
+        .map(|item| allowed(times(&item.task, survey)))
         .collect();
-    let continues = continues(schedule);
+    let continues = continues(&schedule.items);
     let (_, ways) = cheapest(&times, &continues);
     let mut items: Vec<Item> = Vec::new();
     let mut places = Vec::new();
@@ -108,18 +132,6 @@ pub(crate) fn absorb(survey: &Survey<'_>, schedule: &mut Schedule, body: BodyId)
     schedule.items = items;
 }
 
-/// For each item, whether it follows only the one before, and nothing else does.
-fn continues(schedule: &Schedule) -> Vec<bool> {
-    let mut followers = vec![0; schedule.items.len()];
-    schedule
-        .items
-        .iter()
-        .flat_map(|item| &item.inputs)
-        .for_each(|input| followers[input.from] += 1);
-    let continues = |(index, item): (usize, &Item)| matches!(item.inputs[..], [Input { from, kind: EdgeKind::Full }] if from + 1 == index && followers[from] == 1);
-    schedule.items.iter().enumerate().map(continues).collect()
-}
-
 /// The least total time, and each item's way to it.
 fn cheapest(times: &[Times], continues: &[bool]) -> (f32, Vec<usize>) {
     let best = |totals: &Times| {
@@ -127,10 +139,10 @@ fn cheapest(times: &[Times], continues: &[bool]) -> (f32, Vec<usize>) {
             .min_by(|&a, &b| totals[a].total_cmp(&totals[b]))
             .unwrap_or(0)
     };
-    let mut totals = [0.0; 4];
+    let mut totals = [0.0; WAYS.len()];
     let mut before = Vec::with_capacity(times.len());
     for (own, &continues) in times.iter().zip(continues) {
-        let (previous, mut came_from) = (totals, [best(&totals); 4]);
+        let (previous, mut came_from) = (totals, [best(&totals); WAYS.len()]);
         for (way, scope) in WAYS.into_iter().enumerate() {
             let start = scope
                 .map(Scope::costs)
@@ -150,7 +162,7 @@ fn cheapest(times: &[Times], continues: &[bool]) -> (f32, Vec<usize>) {
     }
     let mut way = best(&totals);
     let total = totals[way];
-    let step_back = |came_from: &[usize; 4]| {
+    let step_back = |came_from: &[usize; WAYS.len()]| {
         let earlier = came_from[way];
         std::mem::replace(&mut way, earlier)
     };
@@ -159,43 +171,66 @@ fn cheapest(times: &[Times], continues: &[bool]) -> (f32, Vec<usize>) {
     (total, ways)
 }
 
-fn times(task: &Task, survey: &Survey<'_>, body: BodyId) -> Times {
-    let mut times = match task {
+fn times(task: &Task, survey: &Survey<'_>) -> Times {
+    let only_apart = |time| WAYS.map(|way| way.map_or(time, |_| NEVER));
+    match task {
         Task::Stage(stage) => WAYS.map(|way| match way {
-            None => cost::EARLY_EDGE + stage.time(&survey.machine),
+            None => time_apart(stage, survey),
             Some(scope) => time_in(stage, scope, survey).unwrap_or(NEVER),
         }),
         Task::Conditional(node, bodies) => conditional_times(task, *node, bodies, survey),
-        Task::Kept(_) | Task::Resident(..) => [cost::EDGE, NEVER, NEVER, NEVER],
-        Task::Join => [0.0, NEVER, NEVER, NEVER],
-    };
-    // The driver refuses cooperative launches in a body under some of its settings.
-    if body != BodyId::ROOT {
-        times[3] = NEVER;
+        Task::Kept(_) | Task::Resident(..) => only_apart(cost::EDGE),
+        Task::Join => only_apart(0.0),
     }
-    times
+}
+
+/// The driver refuses cooperative launches in a body under some of its settings.
+fn inside_a_body(times: Times) -> Times {
+    std::array::from_fn(|way| {
+        if matches!(WAYS[way], Some(Scope::Grid(_))) {
+            NEVER
+        } else {
+            times[way]
+        }
+    })
+}
+
+/// A node that follows parameters is taken to be updated before each launch. A resident kernel
+/// takes all of its members' arguments in one update.
+fn time_apart(stage: &Stage, survey: &Survey<'_>) -> f32 {
+    let is_updated = |member: &Member| {
+        survey.written.body_of(member.node) == BodyId::ROOT
+            && !survey.written[member.node].bindings.is_empty()
+    };
+    let update = if stage.members().any(is_updated) {
+        cost::UPDATE
+    } else {
+        0.0
+    };
+    cost::EARLY_EDGE + update + stage.time(&survey.machine)
 }
 
 fn time_in(stage: &Stage, scope: Scope, survey: &Survey<'_>) -> Option<f32> {
     let machine = &survey.machine;
-    let multiprocessors = Some(scope.blocks(machine)).filter(|&blocks| blocks > 0)?;
+    let most = Some(scope.blocks(machine)).filter(|&blocks| blocks > 0)?;
     let [barrier, load, _] = scope.costs();
     let room = Room {
-        multiprocessors,
-        resident: stage.teams_in(multiprocessors),
+        multiprocessors: most / scope.resident(),
+        resident: stage.teams_in(most) * scope.resident(),
         load,
     };
     let (blocks, demand) = (stage.blocks(), stage.demand());
-
     // Work of unknown length must get as much of the device as it would have had alone.
-    let has_its_share = room.resident * stage.team <= 256
-        || room.resident <= blocks.div_ceil(machine.multiprocessors);
-    let is_foreseeable = !demand.is_open_ended || has_its_share && blocks <= room.capacity();
+    let alone = machine.room(stage.team);
+    let is_uncrowded =
+        room.resident * stage.team <= 256 || room.multiprocessors == alone.multiprocessors;
+    let has_its_share =
+        is_uncrowded && (blocks <= room.capacity() || room.capacity() >= alone.capacity());
     let prologue = stage
         .prologue
         .as_ref()
         .map_or(0.0, |lane| lane.demand.time(1, room));
-    (is_foreseeable && stage.can_share_blocks(survey))
+    ((has_its_share || !demand.is_open_ended) && stage.can_share_blocks(scope.resident(), survey))
         .then(|| barrier + prologue + demand.time(blocks, room))
 }
 
@@ -203,26 +238,23 @@ fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Su
     let Op::Conditional(conditional) = &survey.written[node].op else {
         unreachable!("{node} owns the bodies")
     };
-    let mut pass = [0f32; 4];
-    let mut loses = [false; 4];
+    let mut pass = [0f32; WAYS.len()];
     for body in bodies {
         let inner: Vec<_> = body
             .items
             .iter()
-            .map(|item| times(&item.task, survey, BodyId::ROOT))
+            .map(|item| times(&item.task, survey))
             .collect();
-        let as_nodes: Vec<_> = inner
-            .iter()
-            .map(|&[apart, block, cluster, _]| [apart, block, cluster, NEVER])
-            .collect();
-        let apart = cost::CONDITIONAL + cheapest(&as_nodes, &continues(body)).0;
-        let is_line = continues(body).iter().skip(1).all(|&continues| continues);
+        let as_nodes: Vec<_> = inner.iter().copied().map(inside_a_body).collect();
+        let continues = continues(&body.items);
+        let apart = cost::CONDITIONAL + cheapest(&as_nodes, &continues).0;
+        let is_line = continues.iter().skip(1).all(|&continues| continues);
         for (way, scope) in WAYS.into_iter().enumerate() {
-            let time = scope.map_or(apart, |scope| {
-                inner.iter().map(|times| times[way]).sum::<f32>() + scope.costs()[1]
-            });
-            pass[way] = pass[way].max(time);
-            loses[way] |= scope.is_some() && (time >= apart || !is_line);
+            let absorbed =
+                |scope: Scope| inner.iter().map(|times| times[way]).sum::<f32>() + scope.costs()[1];
+            // Nobody knows how often it runs, so every single pass must gain.
+            let gaining = |time| if is_line && time < apart { time } else { NEVER };
+            pass[way] = pass[way].max(scope.map(absorbed).map_or(apart, gaining));
         }
     }
     let passes = if conditional.kind == ConditionalKind::While {
@@ -234,10 +266,10 @@ fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Su
         && matches!(&conditional.test, Test::Condition(condition) if is_set_by_units(condition, survey))
         && Filling::default().take(task, survey);
     std::array::from_fn(|way| {
-        if way > 0 && (loses[way] || !can_move) {
-            NEVER
-        } else {
+        if way == 0 || can_move {
             pass[way] * passes
+        } else {
+            NEVER
         }
     })
 }

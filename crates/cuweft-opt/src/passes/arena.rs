@@ -132,7 +132,7 @@ struct Vacancy {
     bytes: u64,
     /// The last item that may have used it.
     last: usize,
-    /// All that did; `None` if those are unknown or many.
+    /// Items that all others that did come before; `None` if those are unknown.
     users: Option<Vec<usize>>,
 }
 
@@ -157,7 +157,7 @@ impl Placer<'_> {
                 entry
                     .remove()
                     .into_iter()
-                    .for_each(|(offset, vacancy)| heap.release(offset, vacancy));
+                    .for_each(|(offset, vacancy)| heap.release(offset, vacancy, &settled));
             }
             let bytes = tenant.layout.bytes;
             let safe_below = tenant
@@ -344,28 +344,44 @@ impl Heap {
         Some((offset, vacancy.users.unwrap_or_default()))
     }
 
-    fn release(&mut self, mut offset: u64, mut vacancy: Vacancy) {
-        let after = self.vacancies.remove(&(offset + vacancy.bytes));
-        let before = self
-            .vacancies
-            .range(..offset)
-            .next_back()
-            .filter(|(start, before)| **start + before.bytes == offset);
-        offset = before.map_or(offset, |(start, _)| *start);
-        for neighbour in self.vacancies.remove(&offset).into_iter().chain(after) {
-            vacancy.bytes += neighbour.bytes;
-            vacancy.last = vacancy.last.max(neighbour.last);
-            let mut users = vacancy
-                .users
-                .take()
-                .zip(neighbour.users)
-                .map(|(own, theirs)| [own, theirs].concat());
-            users.iter_mut().for_each(|users| {
-                users.sort_unstable();
-                users.dedup();
-            });
-            vacancy.users = users.filter(|users| users.len() <= MAX_TRIED);
+    /// Joins it to its neighbours, unless that would leave too many users to order a tenant after.
+    fn release(&mut self, mut offset: u64, mut vacancy: Vacancy, settled: &[usize]) {
+        let before = self.vacancies.range(..offset).next_back();
+        let before = before
+            .filter(|(start, before)| **start + before.bytes == offset)
+            .map(|(start, _)| *start);
+        for start in before.into_iter().chain([offset + vacancy.bytes]) {
+            if let Some(joined) = self
+                .vacancies
+                .get(&start)
+                .and_then(|other| vacancy.join(other, settled))
+            {
+                self.vacancies.remove(&start);
+                (offset, vacancy) = (offset.min(start), joined);
+            }
         }
         self.vacancies.insert(offset, vacancy);
+    }
+}
+
+impl Vacancy {
+    fn join(&self, other: &Self, settled: &[usize]) -> Option<Self> {
+        let last = self.last.max(other.last);
+        let mut users = self
+            .users
+            .as_deref()
+            .zip(other.users.as_deref())
+            .map(|(own, theirs)| [own, theirs].concat());
+        if let Some(users) = &mut users {
+            users.retain(|&user| user >= settled[last]);
+            users.sort_unstable();
+            users.dedup();
+        }
+        let is_few = users.as_ref().is_none_or(|users| users.len() <= MAX_TRIED);
+        is_few.then_some(Self {
+            bytes: self.bytes + other.bytes,
+            last,
+            users,
+        })
     }
 }

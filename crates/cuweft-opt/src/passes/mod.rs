@@ -20,7 +20,6 @@ use crate::schedule::{Input, Item, Schedule, Task};
 use crate::survey::{Role, Survey};
 use crate::{Pass, cost};
 use pack::Packed;
-use repeat::Repetition;
 
 /// The most edges between two neighbouring parts before an empty node joins them.
 const MAX_EDGES: usize = 64;
@@ -145,44 +144,22 @@ impl Planner<'_> {
             .iter_mut()
             .for_each(|group| forward::forward(&mut group.lane, survey));
         let packed = pack::pack(survey, &region.units, groups, self.spare_bytes);
-        let (packed, inputs) = in_order(packed, &region);
+        let (packed, mut inputs) = in_order(packed, &region);
         if runs_better_in_line(&packed, &inputs, region.is_chain, survey) {
-            return self.line(packed);
+            inputs = (0..packed.len())
+                .map(|task| task.checked_sub(1).into_iter().collect())
+                .collect();
         }
         let item = |(packed, inputs): (Packed, Vec<usize>)| Item {
             task: packed.task,
             inputs: inputs.into_iter().map(Input::full).collect(),
         };
-        packed.into_iter().zip(inputs).map(item).collect()
-    }
-
-    fn line(&self, packed: Vec<Packed>) -> Vec<Item> {
-        let mut items: Vec<Item> = Vec::new();
-        for Packed { mut task, .. } in packed {
-            if self.survey.runs(Pass::Absorb)
-                && let (
-                    Some(Item {
-                        task: Task::Stage(producer),
-                        ..
-                    }),
-                    Task::Stage(consumer),
-                ) = (items.last(), &mut task)
-                && let Some(repetition) = Repetition::of(producer, consumer, self.survey)
-            {
-                repetition.apply(consumer);
-                items.pop();
-            }
-            items.push(Item {
-                task,
-                inputs: items
-                    .len()
-                    .checked_sub(1)
-                    .map(Input::full)
-                    .into_iter()
-                    .collect(),
-            });
+        let items = packed.into_iter().zip(inputs).map(item).collect();
+        if survey.runs(Pass::Absorb) {
+            repeat::repeat(items, survey)
+        } else {
+            items
         }
-        items
     }
 }
 
@@ -213,7 +190,7 @@ fn in_order(packed: Vec<Packed>, region: &relax::Dependences) -> (Vec<Packed>, V
         .into_iter()
         .filter_map(|task| unsorted[task].take())
         .collect();
-    let inputs = inputs_in(&sorted);
+    let inputs = relax::without_implied(inputs_in(&sorted));
     (sorted, inputs)
 }
 
@@ -236,8 +213,8 @@ fn runs_better_in_line(
     if !survey.runs(Pass::Relax) {
         return false;
     }
-    if packed.iter().any(|packed| packed.demand.is_open_ended) {
-        return is_chain;
+    if !is_chain && packed.iter().any(|packed| packed.demand.is_open_ended) {
+        return false;
     }
     let mut finishes: Vec<f32> = Vec::new();
     for (packed, inputs) in packed.iter().zip(inputs) {
@@ -264,5 +241,5 @@ fn runs_better_in_line(
         .iter()
         .map(|packed| packed.time + cost::EARLY_EDGE)
         .sum();
-    in_line < in_branches * if is_chain { 1.5 } else { 0.9 }
+    in_line < in_branches * if is_chain { 1.05 } else { 0.9 }
 }

@@ -43,7 +43,7 @@ fn can_overlap(task: &Task, survey: &Survey<'_>) -> bool {
                 .blocks
                 .is_some_and(|blocks| blocks <= capacity / 2)
         }
-        Task::Resident(scope, _) => *scope != Scope::Grid,
+        Task::Resident(scope, _) => !matches!(scope, Scope::Grid(_)),
         Task::Kept(_) | Task::Join | Task::Conditional(..) => false,
     }
 }

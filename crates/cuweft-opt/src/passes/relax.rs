@@ -122,6 +122,28 @@ fn conflicts(
     inputs
 }
 
+/// Drops the edges that others imply. Each list of inputs is sorted, and names earlier entries.
+pub(crate) fn without_implied(mut inputs: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
+    let words = inputs.len().div_ceil(64);
+    let mut ancestors = vec![0u64; inputs.len() * words];
+    for (index, inputs) in inputs.iter_mut().enumerate() {
+        let (earlier, own) = ancestors.split_at_mut(index * words);
+        inputs.reverse();
+        inputs.retain(|&input| {
+            let is_new = own[input / 64] >> (input % 64) & 1 == 0;
+            if is_new {
+                own[input / 64] |= 1 << (input % 64);
+                own.iter_mut()
+                    .zip(&earlier[input * words..][..words])
+                    .for_each(|(own, theirs)| *own |= theirs);
+            }
+            is_new
+        });
+        inputs.reverse();
+    }
+    inputs
+}
+
 /// Which units the written edges put before which.
 struct Ancestors {
     words: usize,

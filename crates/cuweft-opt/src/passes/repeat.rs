@@ -10,7 +10,7 @@ use super::copies::address_bits;
 use super::forward::{MAX_HOME_BYTES, Visit, home_offsets, starts_undefined, visits, window};
 use super::fuse::SHARED_ALIGNMENT;
 use crate::cost;
-use crate::schedule::{Lane, MAX_THREADS, Member, Size, Stage, Treatment};
+use crate::schedule::{Item, Lane, MAX_THREADS, Member, Size, Stage, Task, Treatment, continues};
 use crate::survey::unit::contains;
 use crate::survey::{MAX_SHARED_BYTES, Store, Survey};
 
@@ -18,8 +18,36 @@ use crate::survey::{MAX_SHARED_BYTES, Store, Survey};
 const MAX_BYTES: f32 = 48e3;
 const MAX_TIME: f32 = 3.0;
 
+/// Makes each stage that only the next one follows a prologue of that, where it can and should be.
+pub(crate) fn repeat(items: Vec<Item>, survey: &Survey<'_>) -> Vec<Item> {
+    let continues = continues(&items);
+    let (mut kept, mut places) = (Vec::<Item>::new(), Vec::new());
+    for (mut item, continues) in items.into_iter().zip(continues) {
+        item.inputs
+            .iter_mut()
+            .for_each(|input| input.from = places[input.from]);
+        if continues
+            && let (
+                Some(Item {
+                    task: Task::Stage(producer),
+                    inputs,
+                }),
+                Task::Stage(consumer),
+            ) = (kept.last(), &mut item.task)
+            && let Some(repetition) = Repetition::of(producer, consumer, survey)
+        {
+            repetition.apply(consumer);
+            item.inputs.clone_from(inputs);
+            kept.pop();
+        }
+        places.push(kept.len());
+        kept.push(item);
+    }
+    kept
+}
+
 /// What a producer and a consumer become when the first is the second's prologue.
-pub(crate) struct Repetition {
+struct Repetition {
     prologue: Lane,
     /// By member, counted through the producer and then the consumer, and by touch.
     treatments: Vec<((usize, usize), Treatment)>,
@@ -27,12 +55,12 @@ pub(crate) struct Repetition {
 }
 
 impl Repetition {
-    pub(crate) fn of(producer: &Stage, consumer: &Stage, survey: &Survey<'_>) -> Option<Self> {
+    fn of(producer: &Stage, consumer: &Stage, survey: &Survey<'_>) -> Option<Self> {
         let ([lane], None, None) = (&producer.lanes[..], &producer.prologue, &consumer.prologue)
         else {
             return None;
         };
-        let is_plain = producer.can_share_blocks(survey) && consumer.can_share_blocks(survey);
+        let is_plain = producer.can_share_blocks(1, survey) && consumer.can_share_blocks(1, survey);
         let lane = &in_one_block(lane, survey)
             .filter(|squeezed| is_plain && is_worthwhile(lane, squeezed, consumer, survey))?;
         let producers: FxHashSet<_> = lane.members.iter().map(|member| member.node).collect();
@@ -105,7 +133,7 @@ impl Repetition {
         Some(())
     }
 
-    pub(crate) fn apply(self, consumer: &mut Stage) {
+    fn apply(self, consumer: &mut Stage) {
         let mut prologue = self.prologue;
         prologue
             .members

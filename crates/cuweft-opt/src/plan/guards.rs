@@ -1,5 +1,6 @@
 //! Checks that a changed unit still does what its plan took it to do.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cuweft_ir::{Launch, Node, Op, Target, View};
@@ -9,12 +10,13 @@ use cuweft_ptx::footprint::Footprint;
 use super::aliases::Usage;
 use super::history::{Slack, views};
 use crate::Options;
+use crate::lower::record::NO_ADDRESS;
 use crate::passes::copies;
 use crate::survey::kernels::Call;
 use crate::survey::unit::Unit;
 
 pub(super) struct Guard {
-    /// The node as it was planned, and as it is now.
+    /// The node as it was planned, and as it is now but for values that steer nothing.
     pub planned: Arc<Node>,
     pub now: Arc<Node>,
     footprint: Option<Arc<Footprint>>,
@@ -57,6 +59,12 @@ impl Guard {
                 is_written: self.written.contains(&index),
                 slides: slack.views.contains(&index),
             })
+    }
+
+    /// Whether `new` differs from the node as it is now only in values that steer nothing.
+    pub(super) fn is_untroubled_by(&self, new: &Node) -> bool {
+        new.enabled
+            && matches!((&self.now.op, &new.op), (Op::Kernel(old), Op::Kernel(new)) if does_the_same(old, new))
     }
 
     /// What no longer holds for `new`, aliases aside.
@@ -116,12 +124,7 @@ impl Guard {
         let (Some(before), Ok(call)) = (&self.footprint, Call::of(new)) else {
             return false;
         };
-        if call
-            .known
-            .steering
-            .iter()
-            .all(|bytes| old.arguments.get(bytes.clone()) == new.arguments.get(bytes.clone()))
-        {
+        if steer_alike(old, new) {
             return true;
         }
         let after = call.footprint(&slack.bytes);
@@ -131,6 +134,21 @@ impl Guard {
             ..Footprint::clone(&after)
         } == **before
     }
+}
+
+fn steer_alike(old: &Launch, new: &Launch) -> bool {
+    let is_same =
+        |bytes: &Range<usize>| old.arguments.get(bytes.clone()) == new.arguments.get(bytes.clone());
+    Call::of(new)
+        .ok()
+        .is_none_or(|call| call.known.steering.iter().all(is_same))
+}
+
+/// Whether two launches differ at most in values that no known address or branch depends on.
+pub(crate) fn does_the_same(old: &Launch, new: &Launch) -> bool {
+    (&old.kernel, old.shape, &old.references, &old.attributes)
+        == (&new.kernel, new.shape, &new.references, &new.attributes)
+        && steer_alike(old, new)
 }
 
 fn is_like(old: &View, new: &View, slides: bool) -> bool {
@@ -166,26 +184,27 @@ pub(super) fn patch(launch: &mut Launch, member: &Op, places: &[Place], options:
         transfer => copies::as_kernel(transfer, options).ok(),
     };
     let call = call.expect("the guard has found the same kernel");
+    let mut references = call.references.iter().peekable();
     for ((parameter, _), &place) in call.known.code.parameters().zip(places) {
+        let (start, end) = (parameter.offset, parameter.offset + parameter.size);
         launch.arguments[place as usize..][..parameter.size]
-            .copy_from_slice(&call.arguments[parameter.offset..][..parameter.size]);
-    }
-    for reference in call.references.iter() {
-        let Some(at) = call.place_of(reference.at, places) else {
-            continue;
-        };
-        match (
-            launch
-                .references
-                .binary_search_by_key(&at, |known| known.at),
-            &reference.target,
-        ) {
-            (Ok(found), Target::View(_)) if launch.references[found].target != reference.target => {
-                launch.references[found].target = reference.target.clone();
+            .copy_from_slice(&call.arguments[start..end]);
+        while let Some(reference) = references.next_if(|reference| (reference.at as usize) < end) {
+            let at = place + reference.at - start as u32;
+            match (
+                launch
+                    .references
+                    .binary_search_by_key(&at, |known| known.at),
+                &reference.target,
+            ) {
+                (Ok(found), Target::View(_))
+                    if launch.references[found].target != reference.target =>
+                {
+                    launch.references[found].target = reference.target.clone();
+                }
+                (Ok(_), _) => {}
+                (Err(_), _) => launch.arguments[at as usize..][..8].copy_from_slice(&NO_ADDRESS),
             }
-            (Ok(_), _) => {}
-            (Err(_), _) => launch.arguments[at as usize..][..8]
-                .copy_from_slice(&crate::lower::record::NO_ADDRESS),
         }
     }
 }

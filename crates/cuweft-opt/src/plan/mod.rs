@@ -2,7 +2,7 @@
 
 mod aliases;
 mod free_arguments;
-mod guards;
+pub(crate) mod guards;
 pub(crate) mod history;
 mod refresh;
 pub(crate) mod report;

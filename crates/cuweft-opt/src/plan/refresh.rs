@@ -6,7 +6,6 @@ use cuweft_ir::verify::Verified;
 use cuweft_ir::{Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 
-use super::history::views;
 use super::{Hold, Plan, guards};
 use crate::lower::Destination;
 
@@ -46,11 +45,12 @@ impl Plan {
                 Hold::Everything(_) => {
                     return Err(stale("it had no work of its own when it was planned"));
                 }
+                Hold::Footprint(guard) if guard.is_untroubled_by(new) => None,
                 Hold::Footprint(guard) => {
                     guard
                         .check(new, self.history.slack(node), &self.options)
                         .map_err(stale)?;
-                    moved.extend((views(&guard.now.op) != views(&new.op)).then_some(node));
+                    moved.push(node);
                     Some(&*guard.now)
                 }
             };
@@ -61,6 +61,11 @@ impl Plan {
         moved.sort_unstable();
         moved.dedup();
         self.move_views(written, &moved)?;
+        for id in moved {
+            if let Hold::Footprint(guard) = &mut self.holds[id.index()] {
+                guard.now = Arc::clone(written.shared(id));
+            }
+        }
         Ok(self.follow(written, changed))
     }
 
@@ -100,12 +105,8 @@ impl Plan {
         let mut planned = Vec::new();
         let mut generated: FxHashMap<NodeId, Node> = FxHashMap::default();
         for &id in changed {
-            match &mut self.holds[id.index()] {
-                Hold::Footprint(guard) => guard.now = Arc::clone(written.shared(id)),
-                Hold::Everything(_) => continue,
-                Hold::Nothing => {}
-            }
             match &self.destinations[id.index()] {
+                _ if matches!(self.holds[id.index()], Hold::Everything(_)) => {}
                 Some(Destination {
                     planned: kept,
                     places: None,

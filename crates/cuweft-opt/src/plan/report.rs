@@ -133,7 +133,7 @@ fn describe(task: &Task, depth: usize, lines: &mut Vec<Line>) {
             let barriers = match scope {
                 Scope::Block => "its one block",
                 Scope::Cluster => "its one cluster",
-                Scope::Grid => "its cooperative grid",
+                Scope::Grid(_) => "its cooperative grid",
             };
             line(
                 &format!("stages, with a barrier across {barriers} between them:"),

@@ -39,9 +39,12 @@ pub(crate) type Opaque = Option<Obstacle>;
 impl Known {
     pub(crate) fn analyse(module: &Arc<cuweft_ptx::Module>, name: &str) -> Result<Self, Opaque> {
         let code = Arc::new(Analysis::of(module, module.kernel(name).ok_or(None)?)?);
+        let mut steering: Vec<_> = code.steering_arguments().collect();
+        steering.sort_unstable_by_key(|bytes| bytes.start);
+        steering.dedup();
         Ok(Self {
             name: name.to_owned(),
-            steering: code.steering_arguments().collect(),
+            steering,
             code,
             summaries: Mutex::default(),
             footprints: Mutex::default(),

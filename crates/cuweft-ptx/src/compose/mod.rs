@@ -37,6 +37,8 @@ pub type Place = u32;
 pub struct Recipe {
     /// Threads per block.
     pub threads: u32,
+    /// The blocks that must fit on one multiprocessor.
+    pub resident: u32,
     /// The size of its parameter.
     pub argument_bytes: u32,
     /// How its blocks wait for each other.

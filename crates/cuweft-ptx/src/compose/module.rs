@@ -227,7 +227,11 @@ impl<'a> Writer<'a> {
         } = self.recipe;
         text +=
             &format!(".visible .entry {name}(.param .align 16 .b8 arguments[{argument_bytes}])\n");
-        text += &format!(".maxntid {threads}, 1, 1\n{{\n");
+        text += &format!(".maxntid {threads}, 1, 1\n");
+        if self.recipe.resident > 1 {
+            text += &format!(".minnctapersm {}\n", self.recipe.resident);
+        }
+        text += "{\n";
         if let (bytes @ 1.., alignment) = self.shared {
             text += &format!(".shared .align {alignment} .b8 on_chip[{bytes}];\n");
         }

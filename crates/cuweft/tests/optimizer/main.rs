@@ -1,0 +1,9 @@
+//! The optimizer, through the public API, on the best device: what it merges, what it must leave
+//! alone, and that the bits never change.
+
+mod fixture;
+mod hazards;
+mod passes;
+mod random;
+mod toolkit;
+mod updates;
