@@ -13,6 +13,8 @@ use crate::survey::unit::Unit;
 pub(crate) const EDGE: f32 = 0.9;
 /// The same when the second has started early.
 pub(crate) const EARLY_EDGE: f32 = 0.7;
+/// The same for a kernel that fills the device, which also has to ramp up and drain.
+pub(crate) const BUSY_EDGE: f32 = 2.0;
 /// What a while node adds to each pass, and an if or switch node to its body.
 pub(crate) const CONDITIONAL: f32 = 3.6;
 /// What a graph pays for having parallel branches at all.
@@ -23,7 +25,7 @@ pub(crate) const BLOCK_BARRIER: f32 = 0.04;
 pub(crate) const CLUSTER_BARRIER: f32 = 0.7;
 pub(crate) const GRID_BARRIER: f32 = 1.1;
 /// What launching in a cluster, or cooperatively with a cleared counter, adds.
-pub(crate) const CLUSTER_LAUNCH: f32 = 0.4;
+pub(crate) const CLUSTER_LAUNCH: f32 = 1.2;
 pub(crate) const GRID_LAUNCH: f32 = 3.0;
 /// A load that reaches the second-level cache.
 pub(crate) const LOAD: f32 = 0.2;
@@ -183,10 +185,15 @@ impl Demand {
         }
     }
 
+    /// The time of one block on an idle device.
+    pub(crate) fn latency(self, load: f32) -> f32 {
+        self.cycles * CYCLE + self.loads * load
+    }
+
     /// The time that it takes when `blocks` blocks share it.
     pub(crate) fn time(self, blocks: u32, room: Room) -> f32 {
         let rounds = blocks.div_ceil(room.capacity()) as f32;
-        let latency = (self.cycles * CYCLE + self.loads * room.load) * rounds;
+        let latency = self.latency(room.load) * rounds;
         latency.hypot(self.throughput_time(blocks.clamp(1, room.multiprocessors)))
     }
 

@@ -223,6 +223,15 @@ impl Lane {
         self.members.chunk_by(Member::shares_run)
     }
 
+    /// The most registers that a member has as a kernel of its own, where that is known.
+    pub(crate) fn registers(&self, survey: &Survey<'_>) -> u32 {
+        let of_member = |member: &Member| match &survey.written[member.node].op {
+            Op::Kernel(launch) => launch.kernel.facts.registers,
+            _ => None,
+        };
+        self.members.iter().filter_map(of_member).max().unwrap_or(0)
+    }
+
     pub(crate) fn time(&self, machine: &Machine) -> f32 {
         self.demand.time(self.blocks, machine.room(self.team))
     }
@@ -257,13 +266,8 @@ impl Stage {
     /// Whether its teams can be parts of blocks of any size, `resident` of them on a multiprocessor,
     /// and go on to other work.
     pub(crate) fn can_share_blocks(&self, resident: u32, survey: &Survey<'_>) -> bool {
-        let is_light = |member: &Member| match &survey.written[member.node].op {
-            Op::Kernel(launch) => {
-                launch.kernel.facts.registers.unwrap_or(0) <= MAX_REGISTERS / resident
-            }
-            _ => true,
-        };
-        self.all_lanes().all(|lane| !lane.is_alone) && self.members().all(is_light)
+        self.all_lanes()
+            .all(|lane| !lane.is_alone && lane.registers(survey) <= MAX_REGISTERS / resident)
     }
 
     /// The shared memory of each team.

@@ -6,6 +6,7 @@
 
 use cuweft_ir::{BodyId, Condition, ConditionalKind, NodeId, Op, Test};
 
+use super::overlap;
 use crate::cost::{self, Machine, Room};
 use crate::schedule::{
     Item, MAX_THREADS, Member, Schedule, Scope, Size, Stage, Task, continues, likeness,
@@ -207,7 +208,12 @@ fn time_apart(stage: &Stage, survey: &Survey<'_>) -> f32 {
     } else {
         0.0
     };
-    cost::EARLY_EDGE + update + stage.time(&survey.machine)
+    let edge = if overlap::leaves_room(stage, survey) {
+        cost::EARLY_EDGE
+    } else {
+        cost::BUSY_EDGE
+    };
+    edge + update + stage.time(&survey.machine)
 }
 
 fn time_in(stage: &Stage, scope: Scope, survey: &Survey<'_>) -> Option<f32> {
@@ -264,6 +270,7 @@ fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Su
     };
     let can_move = conditional.device == survey.machine.device
         && matches!(&conditional.test, Test::Condition(condition) if is_set_by_units(condition, survey))
+        && !(conditional.kind == ConditionalKind::While && reads_host_memory(task, survey))
         && Filling::default().take(task, survey);
     std::array::from_fn(|way| {
         if way == 0 || can_move {
@@ -272,6 +279,18 @@ fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Su
             NEVER
         }
     })
+}
+
+/// A loop may be polling such memory, and only the start of a kernel is sure to see it afresh.
+fn reads_host_memory(task: &Task, survey: &Survey<'_>) -> bool {
+    let mut reads = false;
+    task.for_each_stage(|stage| {
+        let mut touches = stage
+            .members()
+            .flat_map(|member| &survey.unit(member.node).touches);
+        reads |= touches.any(|touch| touch.reads() && survey.stores[&touch.store].is_on_host());
+    });
+    reads
 }
 
 /// Whether every setter of a condition can be made to store it in memory instead.

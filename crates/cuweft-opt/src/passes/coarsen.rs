@@ -2,7 +2,7 @@
 //! in turn, because starting a block costs more than such a block's work.
 
 use crate::Pass;
-use crate::schedule::Stage;
+use crate::schedule::{Lane, Stage};
 use crate::survey::Survey;
 
 /// How many times over the blocks must fill the device.
@@ -28,13 +28,16 @@ pub(crate) fn geometry(stage: &Stage, survey: &Survey<'_>) -> Geometry {
         work.div_ceil(teams),
         machine.room(stage.threads(machine)).capacity(),
     );
-    let demand = stage.demand();
-    let is_brief = !demand.is_open_ended
-        && demand.instructions * 32.0 <= MAX_INSTRUCTIONS * work as f32 * stage.team as f32;
-    let can_loop = survey.runs(Pass::Coarsen) && stage.lanes.iter().all(|lane| !lane.is_alone);
+    let is_brief = |lane: &Lane| {
+        let threads = lane.blocks as f32 * lane.team as f32;
+        !lane.is_alone
+            && !lane.demand.is_open_ended
+            && lane.demand.instructions * 32.0 <= MAX_INSTRUCTIONS * threads
+    };
+    let gains = survey.runs(Pass::Coarsen) && stage.lanes.iter().all(is_brief);
     // A prologue is paid for once in each block.
-    let loops = blocks > capacity && stage.prologue.is_some()
-        || can_loop && is_brief && blocks >= MIN_WAVES * capacity;
+    let loops =
+        blocks > capacity && stage.prologue.is_some() || gains && blocks >= MIN_WAVES * capacity;
     Geometry {
         teams,
         blocks: (!loops).then_some(blocks),

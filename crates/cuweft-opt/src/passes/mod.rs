@@ -143,7 +143,7 @@ impl Planner<'_> {
         groups
             .iter_mut()
             .for_each(|group| forward::forward(&mut group.lane, survey));
-        let packed = pack::pack(survey, &region.units, groups, self.spare_bytes);
+        let packed = pack::pack(survey, &region, groups, self.spare_bytes);
         let (packed, mut inputs) = in_order(packed, &region);
         if runs_better_in_line(&packed, &inputs, region.is_chain, survey) {
             inputs = (0..packed.len())

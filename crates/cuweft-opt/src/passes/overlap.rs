@@ -8,7 +8,7 @@ use cuweft_ir::EdgeKind;
 
 use super::coarsen;
 use crate::Pass;
-use crate::schedule::{Schedule, Scope, Task};
+use crate::schedule::{Schedule, Scope, Stage, Task};
 use crate::survey::Survey;
 
 /// Turns the edges that gain from it into programmatic ones, and returns which items have any.
@@ -32,17 +32,19 @@ pub(crate) fn overlap(schedule: &mut Schedule, survey: &Survey<'_>) -> Vec<bool>
 }
 
 /// Waiting blocks hold on to their threads, which a kernel that fills the device cannot spare.
+pub(crate) fn leaves_room(stage: &Stage, survey: &Survey<'_>) -> bool {
+    let capacity = survey
+        .machine
+        .room(stage.threads(&survey.machine))
+        .capacity();
+    coarsen::geometry(stage, survey)
+        .blocks
+        .is_some_and(|blocks| blocks <= capacity / 2)
+}
+
 fn can_overlap(task: &Task, survey: &Survey<'_>) -> bool {
     match task {
-        Task::Stage(stage) => {
-            let capacity = survey
-                .machine
-                .room(stage.threads(&survey.machine))
-                .capacity();
-            coarsen::geometry(stage, survey)
-                .blocks
-                .is_some_and(|blocks| blocks <= capacity / 2)
-        }
+        Task::Stage(stage) => leaves_room(stage, survey),
         Task::Resident(scope, _) => !matches!(scope, Scope::Grid(_)),
         Task::Kept(_) | Task::Join | Task::Conditional(..) => false,
     }

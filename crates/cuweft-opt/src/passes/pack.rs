@@ -3,13 +3,17 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fuse::Group;
+use super::relax::Dependences;
 use crate::Pass;
 use crate::cost;
 use crate::schedule::{Lane, Member, Size, Stage, Task, likeness};
 use crate::survey::Survey;
 
-/// A lane that takes longer than this gains too little from sharing a launch.
+/// A lane that takes longer than this holds up the successors of those that share its launch.
 const MAX_LANE_TIME: f32 = 8.0 * cost::EDGE;
+
+/// The registers that each thread has even when a multiprocessor is full.
+const FREE_REGISTERS: u32 = 32;
 
 /// The most blocks in one launch, far below what 32 bits count.
 const MAX_BLOCKS: u32 = 1 << 24;
@@ -34,7 +38,7 @@ struct Open {
 /// `spare_bytes` is how much more memory temporaries may take by living side by side.
 pub(crate) fn pack(
     survey: &Survey<'_>,
-    units: &[cuweft_ir::NodeId],
+    region: &Dependences,
     mut groups: Vec<Group>,
     mut spare_bytes: u64,
 ) -> Vec<Packed> {
@@ -53,12 +57,12 @@ pub(crate) fn pack(
             open.clear();
         }
         let (time, lane) = (group.lane.time(&survey.machine), group.lane);
-        let is_small = survey.runs(Pass::Pack)
-            && !lane.members.is_empty()
-            && !lane.is_alone
-            && time < MAX_LANE_TIME;
+        // In a graph written as a line, they were waiting for it anyway.
+        let is_brief = time < MAX_LANE_TIME || region.is_chain;
+        let can_pack =
+            survey.runs(Pass::Pack) && !lane.members.is_empty() && !lane.is_alone && is_brief;
         let (bytes, likeness) = (temporary_bytes(&lane, survey), likeness(&lane, survey));
-        let mut candidates = open.iter_mut().filter(|_| is_small && bytes <= spare_bytes);
+        let mut candidates = open.iter_mut().filter(|_| can_pack && bytes <= spare_bytes);
         if let Some(host) =
             candidates.find(|host| host.takes(&packed[host.index].task, &lane, likeness, survey))
         {
@@ -72,7 +76,7 @@ pub(crate) fn pack(
             }
             continue;
         }
-        if is_small {
+        if can_pack {
             let mut host = Open {
                 index: packed.len(),
                 is_rigid: false,
@@ -85,7 +89,7 @@ pub(crate) fn pack(
         }
         let demand = lane.demand;
         let task = match lane.members.is_empty() {
-            true => Task::Kept(units[group.units[0]]),
+            true => Task::Kept(region.units[group.units[0]]),
             false => Task::Stage(Stage {
                 team: lane.team,
                 lanes: vec![lane],
@@ -101,6 +105,12 @@ pub(crate) fn pack(
     }
     for packed in &mut packed {
         if let Task::Stage(stage) = &mut packed.task {
+            // The slowest blocks start first.
+            stage.lanes.sort_by(|a, b| {
+                b.demand
+                    .latency(cost::LOAD)
+                    .total_cmp(&a.demand.latency(cost::LOAD))
+            });
             pad(&mut stage.lanes, survey);
             (packed.demand, packed.time) = (stage.demand(), stage.time(&survey.machine));
         }
@@ -168,8 +178,14 @@ impl Open {
         let (team, blocks) = (stage.team.max(lane.team), self.blocks + lane.blocks);
         let keeps_barriers =
             (!self.is_rigid || team == stage.team) && (!lane.is_rigid || team == lane.team);
-        // Idle threads and unused shared memory cost nothing while all blocks fit at once.
+        // Idle threads, registers and shared memory cost nothing while all blocks fit at once.
+        let steps = |lane: &Lane| {
+            lane.registers(survey)
+                .max(FREE_REGISTERS)
+                .div_ceil(FREE_REGISTERS / 2)
+        };
         let is_alike = lane.team == stage.team
+            && steps(lane) == steps(&stage.lanes[0])
             && lane
                 .size
                 .shared_bytes

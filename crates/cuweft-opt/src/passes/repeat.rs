@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 use super::copies::address_bits;
 use super::forward::{MAX_HOME_BYTES, Visit, home_offsets, starts_undefined, visits, window};
 use super::fuse::SHARED_ALIGNMENT;
+use super::seating::Reach;
 use crate::cost;
 use crate::schedule::{Item, Lane, MAX_THREADS, Member, Size, Stage, Task, Treatment, continues};
 use crate::survey::unit::contains;
@@ -60,7 +61,18 @@ impl Repetition {
         else {
             return None;
         };
-        let is_plain = producer.can_share_blocks(1, survey) && consumer.can_share_blocks(1, survey);
+        let has_atomics = |member: &Member| {
+            survey
+                .unit(member.node)
+                .code()
+                .call
+                .known
+                .code
+                .has_atomics()
+        };
+        let is_plain = !lane.members.iter().any(has_atomics)
+            && producer.can_share_blocks(1, survey)
+            && consumer.can_share_blocks(1, survey);
         let lane = &in_one_block(lane, survey)
             .filter(|squeezed| is_plain && is_worthwhile(lane, squeezed, consumer, survey))?;
         let producers: FxHashSet<_> = lane.members.iter().map(|member| member.node).collect();
@@ -240,7 +252,8 @@ fn is_self_contained(
     let is_undefined = starts_undefined(store, producers, survey);
     let is_served = |visit: &Visit<'_>| match visit.touch.usage {
         Use::Read => is_undefined || is_covered(visit),
-        Use::Write => true,
+        // Where threads compete for a byte, each block might see another winner.
+        Use::Write => visit.seated.reach(&visit.seated) == Reach::Thread,
         Use::Update => false,
     };
     is_aligned

@@ -20,8 +20,9 @@ use std::sync::Arc;
 pub use origin::{MAX_POINTERS, Pointers, Summary};
 pub use work::Work;
 
-use crate::syntax::{Function, Module, Name, Variable};
+use crate::syntax::{Function, Module, Name, Statement, Variable};
 use crate::{Parameter, Space};
+use class::Class;
 use flat::Flat;
 use flow::Flow;
 use values::{Agreement, Coordinate, Kind, Values};
@@ -170,6 +171,12 @@ impl Analysis {
             None if self.shared_variables().next().is_none() => Cooperation::None,
             _ => Cooperation::Warps,
         }
+    }
+
+    /// Whether it has atomic instructions, in any state space. Two runs may then differ.
+    pub fn has_atomics(&self) -> bool {
+        let is_atomic = |line: &Statement| matches!(line, Statement::Instruction(one) if class::classify(one) == Class::Atomic);
+        self.flat.lines.iter().any(is_atomic)
     }
 
     /// Whether it reads the size of its grid.

@@ -157,5 +157,13 @@ pub(crate) fn leaks(values: &Values, origins: &[Origin]) -> Pointers {
     } else {
         Pointers::default()
     };
-    (values.escaping.iter()).fold(start, |all, &id| all.with(origins[id].pointers))
+    // Rounding an address makes the bytes that it reaches depend on its value.
+    let rounded = (0..origins.len()).filter(|&id| {
+        matches!(
+            values.nodes[id].kind,
+            Kind::Integer(Operator::And | Operator::Or, _)
+        )
+    });
+    (values.escaping.iter().copied().chain(rounded))
+        .fold(start, |all, id| all.with(origins[id].pointers))
 }

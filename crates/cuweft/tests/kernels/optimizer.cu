@@ -150,6 +150,20 @@ KERNEL(counted) {
   if (i < n) atomicAdd(&out[__float_as_uint(x[i]) % n], 1.0f / 1024);
 }
 
+// One block, whose threads take places in whatever order they arrive.
+KERNEL(queued) {
+  __shared__ int next;
+  if (threadIdx.x == 0) next = 0;
+  __syncthreads();
+  int place = atomicAdd(&next, 1);
+  if (threadIdx.x == 0) *out = place < 0 ? a : *x;
+}
+
+// Any thread may be the last to write.
+KERNEL(contested) {
+  if (x[element()] > 2.0f || element() == 0) *out = x[element()];
+}
+
 // The optimizer must leave these where they are.
 
 __device__ float kept;

@@ -5,8 +5,8 @@ use std::ops::Deref;
 
 use anyhow::{Result, ensure};
 use cuweft::{
-    Arg, Buffer, Checking, Checks, Device, Exec, ExecOptions, Graph, Level, Module, Node, Ops,
-    Pass, Path, Shape, Stream, View,
+    Arg, Buffer, Checking, Checks, Detail, Device, Exec, ExecOptions, Graph, Level, Module, Node,
+    Ops, Pass, Path, Shape, Stream, View,
 };
 
 pub(crate) const PTX: &str = include_str!("../kernels/optimizer.ptx");
@@ -218,8 +218,9 @@ pub(crate) fn same_bits(
         let differing = actual.iter().zip(expected).position(|(a, b)| a != b);
         ensure!(
             differing.is_none(),
-            "buffer {buffer} differs at {differing:?}\n{}",
-            exec.explain()
+            "buffer {buffer} differs at {differing:?}\n{}\n{}",
+            exec.explain(),
+            exec.plan_to_dot(Detail::default())
         );
     }
     ensure!(!exec.explain().contains("refused"), "{}", exec.explain());

@@ -150,6 +150,46 @@ fn a_producer_that_reads_what_its_kernel_would_write_is_not_repeated() -> Result
 }
 
 #[test]
+fn a_producer_that_may_differ_from_run_to_run_is_not_repeated() -> Result<()> {
+    for kernel in ["queued", "contested"] {
+        let f = Fixture::new()?;
+        let (x, out) = (f.noise(40_000)?, f.noise(40_000)?);
+        f.with_temporaries(1, |[scale]| {
+            f.call(
+                &f,
+                kernel,
+                Shape::new(1, 64),
+                Operands::new(&scale, &x, &x).args(64),
+            )?;
+            f.in_blocks_of(256, "scaled_by", Operands::new(&out, &x, &scale))
+                .map(drop)
+        })?;
+        assert!(
+            !f.checked(&ExecOptions::default())?
+                .explain()
+                .contains("repeated")
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loop_that_may_be_polling_host_memory_keeps_its_node() -> Result<()> {
+    let f = Fixture::new()?;
+    let left = f.device.pinned_buffer::<u32>(1)?;
+    f.fill(&left, 2)?;
+    f.while_nonzero(&left, |body| {
+        f.call(body, "count_down", Shape::new(1, 1), vec![(&left).into()])
+    })?;
+    assert!(
+        !f.checked(&ExecOptions::default())?
+            .explain()
+            .contains("absorbed")
+    );
+    Ok(())
+}
+
+#[test]
 fn one_block_stores_what_a_repeated_producer_makes() -> Result<()> {
     let f = Fixture::new()?;
     let (x, out, mean) = (f.noise(40_000)?, f.noise(40_000)?, f.noise(1)?);
