@@ -26,7 +26,9 @@ pub(crate) const CLUSTER_BARRIER: f32 = 0.7;
 pub(crate) const GRID_BARRIER: f32 = 1.1;
 /// What launching in a cluster, or cooperatively with a cleared counter, adds.
 pub(crate) const CLUSTER_LAUNCH: f32 = 1.2;
-pub(crate) const GRID_LAUNCH: f32 = 3.0;
+pub(crate) const GRID_LAUNCH: f32 = 4.5;
+/// How much longer blocks take when dealt out in advance than when started as room appears.
+pub(crate) const FIXED_SHARES: f32 = 1.05;
 /// A load that reaches the second-level cache.
 pub(crate) const LOAD: f32 = 0.2;
 /// A load in a kernel whose one block finds most of its data in the first-level cache.

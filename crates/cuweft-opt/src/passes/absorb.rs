@@ -232,12 +232,17 @@ fn time_in(stage: &Stage, scope: Scope, survey: &Survey<'_>) -> Option<f32> {
         room.resident * stage.team <= 256 || room.multiprocessors == alone.multiprocessors;
     let has_its_share =
         is_uncrowded && (blocks <= room.capacity() || room.capacity() >= alone.capacity());
+    let dealt_out = if blocks > room.capacity() {
+        cost::FIXED_SHARES
+    } else {
+        1.0
+    };
     let prologue = stage
         .prologue
         .as_ref()
         .map_or(0.0, |lane| lane.demand.time(1, room));
     ((has_its_share || !demand.is_open_ended) && stage.can_share_blocks(scope.resident(), survey))
-        .then(|| barrier + prologue + demand.time(blocks, room))
+        .then(|| barrier + prologue + demand.time(blocks, room) * dealt_out)
 }
 
 fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Survey<'_>) -> Times {

@@ -8,6 +8,7 @@ use crate::Pass;
 use crate::cost;
 use crate::schedule::{Lane, Member, Size, Stage, Task, likeness};
 use crate::survey::Survey;
+use crate::survey::unit::StoreId;
 
 /// A lane that takes longer than this holds up the successors of those that share its launch.
 const MAX_LANE_TIME: f32 = 8.0 * cost::EDGE;
@@ -52,6 +53,7 @@ pub(crate) fn pack(
         )
     });
     let (mut packed, mut open, mut level) = (Vec::<Packed>::new(), Vec::<Open>::new(), 0);
+    let mut paid_for = FxHashSet::default();
     for group in groups {
         if std::mem::replace(&mut level, group.level) != group.level {
             open.clear();
@@ -61,12 +63,15 @@ pub(crate) fn pack(
         let is_brief = time < MAX_LANE_TIME || region.is_chain;
         let can_pack =
             survey.runs(Pass::Pack) && !lane.members.is_empty() && !lane.is_alone && is_brief;
-        let (bytes, likeness) = (temporary_bytes(&lane, survey), likeness(&lane, survey));
+        let mut lengthened = temporaries(&lane, survey);
+        lengthened.retain(|store, _| !paid_for.contains(store));
+        let (bytes, likeness) = (lengthened.values().sum::<u64>(), likeness(&lane, survey));
         let mut candidates = open.iter_mut().filter(|_| can_pack && bytes <= spare_bytes);
         if let Some(host) =
             candidates.find(|host| host.takes(&packed[host.index].task, &lane, likeness, survey))
         {
             spare_bytes -= bytes;
+            paid_for.extend(lengthened.into_keys());
             host.add(&lane, likeness);
             let host = &mut packed[host.index];
             host.units.extend(group.units);
@@ -199,25 +204,24 @@ impl Open {
     }
 }
 
-/// The size of the temporaries that the lane writes to memory.
-fn temporary_bytes(lane: &Lane, survey: &Survey<'_>) -> u64 {
-    let mut written = FxHashSet::default();
-    for member in &lane.members {
-        let touches = survey
+/// The temporaries that the lane keeps in memory, with their sizes.
+fn temporaries(lane: &Lane, survey: &Survey<'_>) -> FxHashMap<StoreId, u64> {
+    let touches = lane.members.iter().flat_map(|member| {
+        survey
             .unit(member.node)
             .touches
             .iter()
-            .zip(&member.treatments);
-        let stored =
-            touches.filter(|(touch, treatment)| touch.writes() && treatment.reaches_memory());
-        written.extend(stored.map(|(touch, _)| touch.store));
-    }
-    let stores = written
-        .iter()
-        .map(|store| &survey.stores[store])
-        .filter(|store| store.home.is_some());
-    stores
-        .filter_map(|store| store.buffer.as_ref())
-        .map(|buffer| buffer.bytes)
-        .sum()
+            .zip(&member.treatments)
+    });
+    let size = |id| {
+        let store = &survey.stores[&id];
+        store
+            .home
+            .and(store.buffer.as_ref())
+            .map(|buffer| (id, buffer.bytes))
+    };
+    touches
+        .filter(|(_, treatment)| treatment.reaches_memory())
+        .filter_map(|(touch, _)| size(touch.store))
+        .collect()
 }
