@@ -1,6 +1,8 @@
 // Kernels with a planted bug each. With `fixed` set, each does the same job correctly.
 // All run as 4 blocks of 64 threads; `out` and `in` hold a word for each thread.
 
+#include <cassert>
+
 #define PLANTED(name) extern "C" __global__ void name(int* out, const int* in, int fixed)
 
 constexpr int THREADS = 64;
@@ -15,6 +17,8 @@ PLANTED(gather) { out[me()] = in[(me() * me()) % WORDS]; }
 PLANTED(scatter) { out[in[me()]] = me(); }
 
 PLANTED(count) { atomicAdd(out, 1); }
+
+PLANTED(asserts) { assert(in[me()] >= 0); }
 
 PLANTED(write_past_the_end) {
     if (me() + 1 <= WORDS - fixed) out[me() + 1] = 1;

@@ -53,22 +53,26 @@ fn expand(pattern: &str) -> Vec<String> {
         .collect()
 }
 
-impl Line {
-    /// A module with a kernel `k0`, `k1`... for each form.
-    fn ptx(&self) -> String {
-        let kernel = |(i, form): (usize, &String)| {
-            include_str!("kernel.ptx.in")
-                .replace("NAME", &format!("k{i}"))
-                .replace("FORM", form)
-        };
-        let kernels: String = expand(self.pattern)
-            .iter()
-            .enumerate()
-            .map(kernel)
-            .collect();
-        format!(".version 8.4\n.target sm_90\n.address_size 64\n{kernels}")
-    }
+/// A module with a kernel `k0`, `k1`... for each of `forms`.
+fn module_of(forms: &[String]) -> String {
+    let kernel = |(i, form): (usize, &String)| {
+        include_str!("kernel.ptx.in")
+            .replace("NAME", &format!("k{i}"))
+            .replace("FORM", form)
+    };
+    let kernels: String = forms.iter().enumerate().map(kernel).collect();
+    format!(".version 8.4\n.target sm_90\n.address_size 64\n{kernels}")
+}
 
+/// A module for each form.
+pub(crate) fn single_forms() -> Vec<String> {
+    lines()
+        .flat_map(|line| expand(line.pattern))
+        .map(|form| module_of(&[form]))
+        .collect()
+}
+
+impl Line {
     fn kind(&self, position: usize) -> &'static str {
         self.kinds.get(position).unwrap_or(&"i32")
     }
@@ -119,8 +123,11 @@ impl Runner {
 
     /// For each form of the line, its answer to each try.
     fn answers(&mut self, line: &Line) -> cuweft::Result<Vec<Vec<u64>>> {
-        let device = self.stream.device();
-        let (module, out) = (device.load_ptx(&line.ptx())?, device.buffer::<u64>(TRIES)?);
+        let (device, forms) = (self.stream.device(), expand(line.pattern));
+        let (module, out) = (
+            device.load_ptx(&module_of(&forms))?,
+            device.buffer::<u64>(TRIES)?,
+        );
         let [a, b, c] = [0, 1, 2].map(|position| {
             let make = || {
                 device
@@ -139,7 +146,7 @@ impl Runner {
             self.stream.synchronize()?;
             out.read()
         };
-        (0..expand(line.pattern).len()).map(run).collect()
+        (0..forms.len()).map(run).collect()
     }
 }
 
