@@ -50,17 +50,8 @@ vectorized! {
             for lane in 0..LANES {
                 result[lane] = function(std::array::from_fn(|i| args[i][lane]));
             }
-            let dst = &mut file[operands[0].of(warp)];
-            if lanes == u32::MAX { *dst = result } else { blend(dst, &result, lanes) }
+            file[operands[0].of(warp)].blend(&result, lanes);
         }
-    }
-}
-
-vectorized! {
-    /// A call, so that it is not compiled again for every operation.
-    #[inline(never)]
-    fn blend(dst: &mut Row, result: &Row, lanes: u32) {
-        dst.blend(result, lanes);
     }
 }
 

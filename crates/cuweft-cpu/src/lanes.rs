@@ -12,19 +12,25 @@ pub(crate) const WARPS: usize = 32;
 #[repr(align(64))]
 pub(crate) struct Row(pub(crate) [u64; LANES]);
 
-/// Each lane's own bit. Were the compiler to see the values, it would treat each lane as a special
-/// case and vectorize badly.
+/// A row with `$value` for each `$lane`, hidden from the compiler. Were it to see the values, it would
+/// treat each lane as a special case and vectorize badly.
+macro_rules! opaque_row {
+    (|$lane:ident| $value:expr) => {{
+        static ROW: Row = {
+            let (mut row, mut $lane) = (Row([0; LANES]), 0);
+            while $lane < LANES {
+                row.0[$lane] = $value;
+                $lane += 1;
+            }
+            row
+        };
+        std::hint::black_box(&ROW)
+    }};
+}
+
 #[inline(always)]
 fn lane_bits() -> &'static Row {
-    static BITS: Row = {
-        let (mut row, mut lane) = (Row([0; LANES]), 0);
-        while lane < LANES {
-            row.0[lane] = 1 << lane;
-            lane += 1;
-        }
-        row
-    };
-    std::hint::black_box(&BITS)
+    opaque_row!(|lane| 1 << lane)
 }
 
 impl Row {
@@ -64,6 +70,16 @@ impl Row {
             lanes |= u64::from(test(self[lane])).wrapping_neg() & bits[lane];
         }
         (lanes | lanes >> 32) as u32
+    }
+
+    /// Whether each value exceeds the one before by `1 << shift`.
+    #[inline(always)]
+    pub(crate) fn rises_by(&self, shift: u32) -> bool {
+        let (numbers, mut differences) = (opaque_row!(|lane| lane as u64), 0);
+        for lane in 0..LANES {
+            differences |= self[lane].wrapping_sub(numbers[lane] << shift) ^ self[0];
+        }
+        differences == 0
     }
 
     /// The lanes in which this predicate is true.

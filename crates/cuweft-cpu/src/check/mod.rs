@@ -9,13 +9,14 @@ mod clocks;
 mod shadow;
 mod trace;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::Use;
 use crate::lanes::{LANES, Row, bits};
-use crate::memory::Region;
+use crate::memory::{Region, Storage};
 use crate::run::BlockId;
 pub(crate) use clocks::Clocks;
 use clocks::Viewpoint;
@@ -93,36 +94,21 @@ impl Checker {
                 )
             }
         };
-        let origin = region.map_or(0, |region| region.offset);
         let view = self.clocks.viewpoint(visit.block, visit.warp);
+        let mut memory = Watched {
+            shadow,
+            origin: region.map_or(0, |region| region.offset),
+            storage: region
+                .map(|region| &*region.storage)
+                .filter(|storage| storage.may_be_undefined()),
+            starts_undefined: matches!(target, Target::Shared),
+        };
         let first = Stamp::new(view.epoch, visit.pc, visit.is_strong, visit.warp * LANES);
-        let tracked = region
-            .map(|region| &region.storage)
-            .filter(|storage| storage.may_be_undefined());
-        for lane in bits(visit.lanes) {
-            let position = visit.positions[lane] as usize;
-            let cells = shadow.cells(position - origin, visit.bytes);
-            let range = position..position + visit.bytes;
-            let is_undefined = || match region {
-                Some(_) => tracked.is_some_and(|storage| storage.is_undefined(range.clone())),
-                None if matches!(target, Target::Reserved) => false,
-                None => cells.iter().all(|cell| cell.write.is_none()),
-            };
-            if visit.kind != Use::Write && is_undefined() {
-                return Err((lane, Finding::Undefined));
-            }
-            let stamp = first.plus_threads(lane);
-            for cell in cells {
-                let outcome = match visit.kind {
-                    Use::Read => read(cell, stamp, &view),
-                    Use::Write | Use::Update => {
-                        write(cell, stamp, visit.unchanged >> lane & 1 == 1, &view)
-                    }
-                };
-                outcome.map_err(|(kind, other)| (lane, Finding::Race(kind, view.actor(other))))?;
-            }
-            if let Some(storage) = tracked.filter(|_| visit.kind != Use::Read) {
-                storage.define(range);
+        if memory.whole_warp(visit, first, &view).is_none() {
+            for lane in bits(visit.lanes) {
+                memory
+                    .lane(visit, lane, first.plus_threads(lane), &view)
+                    .map_err(|finding| (lane, finding))?;
             }
         }
         if visit.is_strong {
@@ -140,6 +126,97 @@ impl Checker {
             trace.add_shadow(&region, &shadow, &self.clocks);
         }
         trace
+    }
+}
+
+/// The memory of one access.
+struct Watched<'a> {
+    shadow: &'a mut Shadow,
+    /// The position in the storage at which the shadow starts.
+    origin: usize,
+    /// Global memory, if some of it may hold no value.
+    storage: Option<&'a Storage>,
+    /// Whether it holds no value until this launch writes it.
+    starts_undefined: bool,
+}
+
+impl Watched<'_> {
+    /// The commonest access in one step: a whole warp, consecutive words, and nothing to report.
+    fn whole_warp(&mut self, visit: &Visit<'_>, first: Stamp, view: &Viewpoint<'_>) -> Option<()> {
+        let start = visit.positions[0] as usize;
+        let range = start..start + LANES * visit.bytes;
+        let is_consecutive = || {
+            range
+                .clone()
+                .step_by(visit.bytes)
+                .eq(visit.positions.iter().map(|&at| at as usize))
+        };
+        (visit.lanes == u32::MAX && is_consecutive()).then_some(())?;
+        let cell = self.shadow.warp_cell(start - self.origin, visit.bytes)?;
+        let has_gaps = self
+            .storage
+            .is_some_and(|storage| storage.has_undefined(range.clone()));
+        if visit.kind != Use::Write && (has_gaps || self.starts_undefined && cell.write.is_none()) {
+            return None;
+        }
+        record(cell, visit.kind, first, visit.unchanged == u32::MAX, view).ok()?;
+        self.define(visit.kind, range);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn lane(
+        &mut self,
+        visit: &Visit<'_>,
+        lane: usize,
+        now: Stamp,
+        view: &Viewpoint<'_>,
+    ) -> Result<(), Finding> {
+        let start = visit.positions[lane] as usize;
+        let range = start..start + visit.bytes;
+        let cells = self.shadow.cells(start - self.origin, visit.bytes);
+        let is_undefined = || {
+            self.storage
+                .is_some_and(|storage| storage.is_undefined(range.clone()))
+                || self.starts_undefined && cells.iter().all(|cell| cell.write.is_none())
+        };
+        if visit.kind != Use::Write && is_undefined() {
+            return Err(Finding::Undefined);
+        }
+        for cell in cells {
+            let outcome = record(
+                cell,
+                visit.kind,
+                now,
+                visit.unchanged >> lane & 1 == 1,
+                view,
+            );
+            outcome.map_err(|(kind, other)| Finding::Race(kind, view.actor(other)))?;
+        }
+        self.define(visit.kind, range);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn define(&self, kind: Use, range: Range<usize>) {
+        if let Some(storage) = self.storage.filter(|_| kind != Use::Read) {
+            storage.define(range);
+        }
+    }
+}
+
+/// Notes an access in `cell`, or leaves it alone and returns the earlier access that it races with.
+#[inline(always)]
+fn record(
+    cell: &mut Cell,
+    kind: Use,
+    now: Stamp,
+    is_unchanged: bool,
+    view: &Viewpoint<'_>,
+) -> Result<(), (Use, Stamp)> {
+    match kind {
+        Use::Read => read(cell, now, view),
+        Use::Write | Use::Update => write(cell, now, is_unchanged, view),
     }
 }
 

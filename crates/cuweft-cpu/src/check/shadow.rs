@@ -1,5 +1,7 @@
 //! Who last touched each word of some memory during a launch.
 
+use crate::lanes::LANES;
+
 const PAGE_BYTES: usize = 1024;
 const THREAD_BITS: u32 = 10;
 const STRONG: u64 = 1 << THREAD_BITS;
@@ -64,59 +66,120 @@ pub(super) struct Cell {
     pub(super) reads: [Stamp; 2],
 }
 
-/// Its cells are as wide as the narrowest access so far.
+impl Cell {
+    /// The cell of one lane, given that of its warp's first.
+    #[inline(always)]
+    fn of_lane(self, lane: usize) -> Self {
+        let shift = |stamp: Stamp| {
+            if stamp.is_none() {
+                stamp
+            } else {
+                stamp.plus_threads(lane)
+            }
+        };
+        Self {
+            write: shift(self.write),
+            reads: self.reads.map(shift),
+        }
+    }
+}
+
+/// Its words are as wide as the narrowest access so far.
 #[derive(Default)]
 struct Page {
     cells: Vec<Cell>,
-    /// The logarithm of a cell's bytes.
+    /// The logarithm of a word's bytes.
     shift: u32,
+    /// So far whole warps have taken consecutive words in lane order, so one cell stands for 32.
+    is_by_warp: bool,
+}
+
+impl Page {
+    fn word(&self, index: usize) -> Cell {
+        if self.is_by_warp {
+            self.cells[index / LANES].of_lane(index % LANES)
+        } else {
+            self.cells[index]
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Shadow(Vec<Page>);
 
 impl Shadow {
-    /// The cells for an aligned access of at most 32 bytes.
     #[inline(always)]
-    pub(super) fn cells(&mut self, offset: usize, bytes: usize) -> &mut [Cell] {
-        let (index, shift) = (offset / PAGE_BYTES, bytes.trailing_zeros());
-        if !self
-            .0
-            .get(index)
-            .is_some_and(|page| page.shift <= shift && !page.cells.is_empty())
-        {
-            self.refine(index, shift);
-        }
-        let page = &mut self.0[index];
-        &mut page.cells[(offset % PAGE_BYTES) >> page.shift..][..bytes >> page.shift]
-    }
-
-    #[cold]
-    fn refine(&mut self, index: usize, shift: u32) {
+    fn page(&mut self, offset: usize) -> &mut Page {
+        let index = offset / PAGE_BYTES;
         if self.0.len() <= index {
             self.0.resize_with(index + 1, Page::default);
         }
-        let old = &self.0[index];
-        let cells = if old.cells.is_empty() {
-            vec![Cell::default(); PAGE_BYTES >> shift]
-        } else {
-            (0..PAGE_BYTES >> shift)
-                .map(|i| old.cells[i << shift >> old.shift])
-                .collect()
-        };
-        self.0[index] = Page { cells, shift };
+        &mut self.0[index]
     }
 
-    /// Calls `visit` with the offset and width of every cell, in order.
-    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, usize, &Cell)) {
-        for (index, page) in self.0.iter().enumerate() {
-            for (i, cell) in page.cells.iter().enumerate() {
+    /// The cells for an aligned access of at most 32 bytes.
+    #[inline(always)]
+    pub(super) fn cells(&mut self, offset: usize, bytes: usize) -> &mut [Cell] {
+        let (page, shift) = (self.page(offset), bytes.trailing_zeros());
+        if page.cells.is_empty() || page.is_by_warp || page.shift > shift {
+            refine(page, shift);
+        }
+        &mut page.cells[(offset % PAGE_BYTES) >> page.shift..][..bytes >> page.shift]
+    }
+
+    /// The one cell for 32 consecutive words of `bytes`, if their page still allows that.
+    pub(super) fn warp_cell(&mut self, offset: usize, bytes: usize) -> Option<&mut Cell> {
+        let (page, shift) = (self.page(offset), bytes.trailing_zeros());
+        if !offset.is_multiple_of(LANES * bytes) {
+            return None;
+        }
+        if page.cells.is_empty() {
+            let cells = vec![Cell::default(); (PAGE_BYTES >> shift) / LANES];
+            *page = Page {
+                cells,
+                shift,
+                is_by_warp: true,
+            };
+        }
+        (page.is_by_warp && page.shift == shift)
+            .then(|| &mut page.cells[((offset % PAGE_BYTES) >> shift) / LANES])
+    }
+
+    /// Calls `visit` with the offset and width of every word of the pages in use, in order.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, usize, Cell)) {
+        for (index, page) in self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, page)| !page.cells.is_empty())
+        {
+            for i in 0..PAGE_BYTES >> page.shift {
                 visit(
                     index * PAGE_BYTES + (i << page.shift),
                     1 << page.shift,
-                    cell,
+                    page.word(i),
                 );
             }
         }
     }
+}
+
+/// Gives each word of at most `1 << shift` bytes a cell of its own.
+#[cold]
+fn refine(page: &mut Page, shift: u32) {
+    *page = if page.cells.is_empty() {
+        Page {
+            cells: vec![Cell::default(); PAGE_BYTES >> shift],
+            shift,
+            is_by_warp: false,
+        }
+    } else {
+        let shift = shift.min(page.shift);
+        let cells = (0..PAGE_BYTES >> shift).map(|i| page.word(i << shift >> page.shift));
+        Page {
+            cells: cells.collect(),
+            shift,
+            is_by_warp: false,
+        }
+    };
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use bytes::{Bytes, Word};
 pub(crate) use space::{Extent, Label, Region, find};
-use storage::Storage;
+pub(crate) use storage::Storage;
 
 /// Copies and fills move this many bytes at a time.
 const CHUNK: usize = 2048;

@@ -70,12 +70,16 @@ impl Storage {
         self.undefined.get().is_some_and(|map| all_set(map))
     }
 
+    #[inline]
+    pub(crate) fn has_undefined(&self, range: Range<usize>) -> bool {
+        let any_set = |map| pieces(map, range).any(|(word, bits)| word.load(Relaxed) & bits != 0);
+        self.undefined.get().is_some_and(|map| any_set(map))
+    }
+
     /// Gives the bytes from `start` on the state of `range` in `source`.
     pub(super) fn inherit(&self, start: usize, source: &Self, range: Range<usize>) {
-        let any_set =
-            |map| pieces(map, range.clone()).any(|(word, bits)| word.load(Relaxed) & bits != 0);
         let mut gaps = Vec::new();
-        if source.undefined.get().is_some_and(|map| any_set(map)) {
+        if source.has_undefined(range.clone()) {
             gaps.extend(
                 range
                     .clone()

@@ -14,7 +14,7 @@ use super::window::{Reach, Window};
 use super::{Stepped, stumble};
 use crate::check::{Checker, Finding, Target, Visit};
 use crate::lanes::{LANES, Mask, Row, Rows, bits, for_lanes};
-use crate::memory::Word;
+use crate::memory::{Bytes, Word};
 use crate::program::{Access, Slot, window};
 use crate::{Cause, Use};
 
@@ -203,6 +203,7 @@ vectorized! {
         watch: &mut Option<Watch<'_>>,
     ) -> Stepped {
         let generic = request.access.generic();
+        let is_simple = watch.is_none() && request.is_simple();
         let mut pending = *threads;
         // Each pass serves the lanes that share a window with the first that is left.
         loop {
@@ -215,6 +216,19 @@ vectorized! {
             for warp in bits(pending.warp_set()) {
                 let base = &file[request.base.of(warp)];
                 let addresses = Row::from_fn(|lane| generic(base[lane]));
+                if is_simple
+                    && pending.lanes(warp) == u32::MAX
+                    && let Some(position) = window.consecutive(&addresses, request.bytes)
+                {
+                    let row = &mut file[request.registers[0].of(warp)];
+                    match request.bytes {
+                        2 => request.move_row::<AtomicU16>(window.bytes, position, row),
+                        4 => request.move_row::<AtomicU32>(window.bytes, position, row),
+                        _ => request.move_row::<AtomicU64>(window.bytes, position, row),
+                    }
+                    pending.set(warp, 0);
+                    continue;
+                }
                 let (positions, valid) = window.locate(&addresses, request.bytes, warp);
                 let lanes = pending.lanes(warp) & valid;
                 let part = Part { window, positions: &positions, warp, lanes };
@@ -240,6 +254,23 @@ struct Part<'a> {
 }
 
 impl Request<'_> {
+    /// Whether it is a load or store of one word that [`Self::move_row`] can serve.
+    #[inline(always)]
+    fn is_simple(&self) -> bool {
+        let needs_extending = self.access.ty.is_signed() && self.bytes < 8;
+        self.registers.len() == 1 && self.bytes > 1 && !needs_extending
+    }
+
+    /// The commonest access: a whole warp, and consecutive words.
+    #[inline(always)]
+    fn move_row<W: Word>(&self, bytes: &Bytes, position: usize, row: &mut Row) {
+        let words = &bytes.words::<W>()[position / size_of::<W>()..][..LANES];
+        match self.transfer {
+            Transfer::Load => for_lanes(u32::MAX, |lane| row[lane] = words[lane].get()),
+            _ => for_lanes(u32::MAX, |lane| words[lane].set(row[lane])),
+        }
+    }
+
     #[inline(never)]
     fn apply_watched(&self, part: &Part<'_>, file: &mut [Row], watch: &mut Watch<'_>) -> Stepped {
         let kind = match self.transfer {

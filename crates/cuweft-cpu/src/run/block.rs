@@ -137,7 +137,9 @@ impl Block {
             self.file[row] = Row::splat(grid.uniform(grid.program.uniforms[row], id));
         }
         (self.id, self.live, self.steps) = (id, Mask::first(grid.threads), 0);
-        (self.cluster_arrived, self.cluster_passed) = Default::default();
+        if !self.cluster_arrived.is_empty() || !self.cluster_passed.is_empty() {
+            (self.cluster_arrived, self.cluster_passed) = Default::default();
+        }
         self.barriers.clear();
         self.groups.push(Group {
             at: Position::default(),
@@ -211,9 +213,11 @@ impl Block {
 
     /// Lets the polling threads run again, and says whether there were any.
     pub(super) fn wake_pollers(&mut self) -> bool {
-        let polling = std::mem::take(&mut self.polling);
-        self.blocked = self.blocked - polling;
-        !polling.is_empty()
+        let is_polling = !self.polling.is_empty();
+        if is_polling {
+            self.blocked = self.blocked - std::mem::take(&mut self.polling);
+        }
+        is_polling
     }
 
     pub(super) fn has_reached_cluster_barrier(&self) -> bool {

@@ -177,6 +177,15 @@ impl Window<'_> {
         (positions, valid)
     }
 
+    /// The position of the first lane, if all 32 take consecutive pieces of the window.
+    #[inline(always)]
+    pub(super) fn consecutive(&self, addresses: &Row, bytes: u64) -> Option<usize> {
+        let offset = addresses[0].wrapping_sub(self.address);
+        let last = self.len.checked_sub(bytes * LANES as u64)?;
+        let fits = self.stride == 0 && offset <= last && offset & (bytes - 1) == 0;
+        (fits && addresses.rises_by(bytes.trailing_zeros())).then(|| self.offset + offset as usize)
+    }
+
     /// One thread's position in [`Self::bytes`] for an address in the window.
     pub(super) fn position(&self, address: u64, thread: usize) -> usize {
         self.offset + thread * self.stride + (address - self.address) as usize

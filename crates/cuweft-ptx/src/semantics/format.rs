@@ -114,7 +114,7 @@ impl Format {
         let binade = (exponent + self.bias - 1) << self.fraction_bits;
         let magnitude = binade.wrapping_add_unsigned(units).max(0) as u64;
 
-        let rounds_outwards = round(0.75f64.copysign(value), mode.rounding) != 0.0;
+        let rounds_outwards = !rounds_inwards(value.is_sign_negative(), mode.rounding);
         let overflows = (rounds_outwards | value.is_infinite()) & !mode.finite;
         let magnitude = magnitude.min(self.largest + u64::from(overflows));
         let sign = if value.is_sign_negative() {
@@ -145,13 +145,24 @@ pub(super) fn clamp(value: f64, mode: Mode) -> f64 {
 /// Rounds to a whole number.
 #[inline(always)]
 pub(super) fn round(value: f64, rounding: Option<Rounding>) -> f64 {
-    match rounding {
-        None | Some(Rounding::Nearest) => value.round_ties_even(),
-        Some(Rounding::Zero) => value.trunc(),
-        Some(Rounding::Down) => value.floor(),
-        Some(Rounding::Up) => value.ceil(),
-        Some(Rounding::NearestAway) => value.round(),
-    }
+    let (magnitude, is_negative) = (value.abs(), value.is_sign_negative());
+    let nearest = magnitude.round_ties_even();
+    let is_tie = (rounding == Some(Rounding::NearestAway)) & (magnitude - nearest == 0.5);
+    let more = rounds_inwards(!is_negative, rounding) & (rounding != Some(Rounding::Zero));
+    let up = if more & (nearest < magnitude) | is_tie {
+        nearest + 1.0
+    } else {
+        nearest
+    };
+    let less = rounds_inwards(is_negative, rounding) & (nearest > magnitude);
+    (if less { nearest - 1.0 } else { up }).copysign(value)
+}
+
+/// Whether numbers of this sign are always rounded towards zero.
+#[inline(always)]
+fn rounds_inwards(is_negative: bool, rounding: Option<Rounding>) -> bool {
+    let is = |direction| rounding == Some(direction);
+    is(Rounding::Zero) | is(Rounding::Up) & is_negative | is(Rounding::Down) & !is_negative
 }
 
 /// `nearest + error` rounded to odd, where `error` is less than a unit in the last place.

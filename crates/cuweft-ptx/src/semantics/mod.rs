@@ -293,9 +293,9 @@ struct Outcomes {
 impl Outcomes {
     #[inline(always)]
     fn of<T: PartialOrd>(self, a: T, b: T) -> u64 {
-        let other = if a == b { self.equal } else { self.unordered };
-        let not_less = if a > b { self.greater } else { other };
-        if a < b { self.less } else { not_less }
+        let (less, equal, greater) = (u64::from(a < b), u64::from(a == b), u64::from(a > b));
+        let unordered = (less | equal | greater) ^ 1;
+        less & self.less | equal & self.equal | greater & self.greater | unordered & self.unordered
     }
 }
 
