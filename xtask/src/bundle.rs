@@ -1,7 +1,7 @@
 //! Gathers stripped binaries and a script that runs them, for a machine with a GPU and no Rust.
 //!
-//! Tests are built as `cargo test` builds them, so after a test run they cost nothing. That makes them
-//! large, so they travel compressed. Only what gets timed is built for release.
+//! Tests are built unoptimized, as `cargo test` builds them, with those of cudarc added. That makes
+//! them large, so they travel compressed. Only what gets timed is built for release.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -73,7 +73,7 @@ struct Binary {
 fn build(part: Part) -> Result<Vec<Binary>> {
     // `--workspace` gives the dependencies the same features each time, so they are built once.
     let arguments = match part {
-        Part::Tests => "test --workspace --no-run",
+        Part::Tests => "test --workspace --no-run --features cuweft/test-cudarc",
         Part::Solve => "build --workspace --release --example solve",
         Part::Bench => "build --workspace --release --bin cuweft-bench",
     };

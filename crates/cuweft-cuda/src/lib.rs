@@ -27,7 +27,7 @@ mod semaphore;
 mod stand_in;
 mod version;
 
-pub use capture::Imported;
+pub use capture::{AdoptedGraph, Imported};
 pub use device::{Device, device, device_count};
 pub use graph::{Executable, LoweredGraph};
 pub use memory::{Addressing, ArrayShape, Channel, Filter, Sampling, TexelFormat, Texture};

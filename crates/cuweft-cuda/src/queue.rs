@@ -35,8 +35,10 @@ pub(crate) fn all_idle(context: &Context) -> Result<bool> {
         // is harmless, while the query would spoil a capture.
         let is_idle = unsafe {
             let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            driver.cuStreamIsCapturing(stream, &mut status)?;
-            status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+            let asked = driver.cuStreamIsCapturing(stream, &mut status);
+            // The default stream refuses the question while a stream that it waits for captures.
+            unless(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, asked)?.is_some()
+                && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
                 && is_ready(driver.cuStreamQuery(stream))?
         };
         if !is_idle {
@@ -55,17 +57,38 @@ pub struct Queue {
     pub(crate) context: &'static Context,
     raw: Handle<CUstream_st>,
     scratch: Mutex<Scratch>,
+    /// What keeps a stream that other code has made.
+    owner: Option<ir::Native>,
+}
+
+impl crate::Device {
+    /// A queue on a stream that other code has made.
+    ///
+    /// # Safety
+    /// The stream is of this context, and lives as long as `owner`.
+    pub unsafe fn adopt_stream(&self, raw: CUstream, owner: ir::Native) -> Result<Queue> {
+        const PER_THREAD: usize = 2;
+        if raw.addr() == PER_THREAD {
+            let why = "the per-thread default stream is another stream on each thread, so it cannot be shared";
+            return Err(Error::Unsupported(why.into()));
+        }
+        Ok(Queue::on(self.context, Handle(raw), Some(owner)))
+    }
 }
 
 impl Queue {
     pub(crate) fn new(context: &'static Context) -> Result<Self> {
-        let raw = create_stream(&*context.enter()?)?;
+        Ok(Self::on(context, create_stream(&*context.enter()?)?, None))
+    }
+
+    fn on(context: &'static Context, raw: Handle<CUstream_st>, owner: Option<ir::Native>) -> Self {
         context.streams.lock().push(Handle(raw.0));
-        Ok(Self {
+        Self {
             context,
             raw,
             scratch: Mutex::default(),
-        })
+            owner,
+        }
     }
 
     /// The stream behind a queue of this back end.
@@ -218,13 +241,17 @@ impl backend::Queue for Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.context
-            .streams
-            .lock()
-            .retain(|other| other.0 != self.raw());
-        // SAFETY: the stream is not used again.
-        self.context
-            .destroy(|driver| unsafe { driver.cuStreamDestroy_v2(self.raw()) });
+        let mut streams = self.context.streams.lock();
+        // Several queues may share another's stream, and each has an entry.
+        if let Some(entry) = streams.iter().position(|other| other.0 == self.raw()) {
+            streams.swap_remove(entry);
+        }
+        drop(streams);
+        if self.owner.is_none() {
+            // SAFETY: the stream is ours, and not used again.
+            self.context
+                .destroy(|driver| unsafe { driver.cuStreamDestroy_v2(self.raw()) });
+        }
     }
 }
 

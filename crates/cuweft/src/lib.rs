@@ -80,6 +80,8 @@ pub use exec::{
     Updated,
 };
 pub use gpu::{Array, Texel, Texture};
+#[cfg(feature = "cudarc")]
+pub use gpu::{CudarcScope, Loan, SharedStream};
 pub use graph::{Condition, Edge, Graph, GraphSnapshot, Node, Statistics};
 pub use memory::{AllocOptions, Buffer, HostMut, HostRef, View};
 pub use module::{Kernel, Module};
@@ -88,7 +90,7 @@ pub use param::{Assignment, Count, Param, Settable, ViewParam};
 pub use path::Path;
 pub use registry::Registry;
 pub use stream::capture::{Capture, CaptureMode};
-pub use stream::{Launch, Stream};
+pub use stream::{Launch, LaunchFuture, Stream};
 pub use work::{
     Arg, Dims, Element, HostCall, HostViews, IntoArgs, KernelArg, KernelCall, MemoryOp, NodeParams,
     Reads, Semaphore, Shape, Test, Writes,

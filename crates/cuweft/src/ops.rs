@@ -274,6 +274,45 @@ pub trait Ops: Target {
         }
     }
 
+    /// As [`foreign`](Self::foreign), for cudarc code: the closure gets the stream and the views as
+    /// cudarc's types. It works with event tracking left on.
+    ///
+    /// ```no_run
+    /// # use cuweft::{Device, Graph, Ops};
+    /// # let device = Device::cuda(0)?;
+    /// let (x, y) = (device.buffer::<f32>(8)?, device.buffer::<f32>(8)?);
+    /// let path = Graph::new().path(&device);
+    /// // SAFETY: the copy keeps within x and y.
+    /// unsafe {
+    ///     path.cudarc(&[x.as_bytes(), y.as_bytes()], |scope| {
+    ///         let (x, mut y) = (scope.slice(&x)?, scope.slice(&y)?);
+    ///         Ok(scope.stream().memcpy_dtod(&*x, &mut y.as_view_mut())?)
+    ///     })?;
+    /// }
+    /// # Ok::<(), cuweft::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// As for `foreign`. No clone of the stream, and no slice allocated on it, outlives the closure.
+    #[cfg(feature = "cudarc")]
+    #[track_caller]
+    unsafe fn cudarc<R>(
+        &self,
+        uses: &[View<u8>],
+        calls: impl FnOnce(&crate::CudarcScope<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let device = match self.cursor()? {
+            Cursor::Eager(stream) => stream.device().clone(),
+            Cursor::Recording(path) => path.device()?,
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe {
+            self.foreign(uses, |raw| {
+                crate::CudarcScope::run(&device, raw, uses, calls)
+            })
+        }
+    }
+
     /// Runs a copy of a graph, which may hold anything. The copy has graph buffers and conditions of
     /// its own, and follows the same parameters.
     #[track_caller]

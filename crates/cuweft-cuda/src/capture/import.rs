@@ -1,13 +1,14 @@
 //! From what was read of a capture to nodes of ours.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use cuweft_backend::{self as backend, Error, Result, native};
+use cuweft_backend::{Error, Result, native};
 use cuweft_ir::{self as ir, BodyId, Edge, NodeId, Op, Rows, Side, Strided, View, verify};
 use rustc_hash::FxHashMap;
 
+use super::adopt::opaque_module;
 use super::foreign::{Contents, ForeignGraph};
-use super::read::{Captured, Code, KernelWork, Work, read};
+use super::read::{Captured, KernelWork, Work, read};
 use super::{Imported, held};
 use crate::context::Context;
 use crate::driver::sys::{
@@ -94,14 +95,10 @@ fn contents_unless_understood(captured: &Captured) -> Result<Option<Contents>> {
 
 fn rebuild(context: &'static Context, captured: Captured, kept: Arc<Kept>) -> Result<ir::Graph> {
     let Captured { nodes, edges, code } = captured;
-    let module = ir::Module::new(ir::ModuleInfo {
-        device: context.info.id,
-        ptx: None,
-        native: native::wrap(Box::new(Arc::clone(&kept))),
-    });
+    let module = opaque_module(context, native::wrap(Box::new(Arc::clone(&kept))));
     let kernels = code
         .into_iter()
-        .map(|(raw, code)| (raw, kernel(code, &module)))
+        .map(|(raw, code)| (raw, code.into_kernel(&module)))
         .collect();
     let importer = Importer {
         context,
@@ -124,24 +121,6 @@ fn rebuild(context: &'static Context, captured: Captured, kept: Arc<Kept>) -> Re
         );
     }
     Ok(graph)
-}
-
-fn kernel(
-    Code {
-        name,
-        function,
-        facts,
-    }: Code,
-    module: &ir::Module,
-) -> ir::Kernel {
-    let native = native::wrap::<dyn backend::Function>(Box::new(function));
-    ir::Kernel::new(ir::KernelInfo {
-        name,
-        facts,
-        native,
-        analysis: OnceLock::new(),
-        module: module.clone(),
-    })
 }
 
 struct Importer {

@@ -3,6 +3,7 @@
 //! Kernels, copies and fills become nodes of their own, and memory nodes become [`held`] memory. A
 //! capture with anything else in it stays whole, as one [`foreign`] node.
 
+mod adopt;
 mod foreign;
 mod held;
 mod import;
@@ -19,6 +20,7 @@ use crate::error::reword;
 use crate::graph::OwnedGraph;
 use crate::queue::create_stream;
 
+pub use adopt::AdoptedGraph;
 #[cfg(test)]
 pub(crate) use foreign::Contents;
 pub(crate) use foreign::ForeignGraph;

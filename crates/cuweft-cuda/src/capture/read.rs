@@ -1,6 +1,6 @@
 //! Copies what the driver tells of a captured graph into values of our own.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::ops::Range;
 use std::{ptr, slice};
 
@@ -8,6 +8,7 @@ use cuweft_backend::Result;
 use cuweft_ir::{Attributes, ClusterPolicy, EdgeKind, KernelFacts, Shape};
 use rustc_hash::FxHashMap;
 
+use super::adopt::Code;
 use crate::context::Context;
 use crate::driver::sys::{
     CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
@@ -17,7 +18,6 @@ use crate::driver::sys::{
 };
 use crate::driver::{Driver, output};
 use crate::graph::{OwnedGraph, edge_kind};
-use crate::module::Function;
 
 /// One captured node.
 pub(super) enum Work {
@@ -39,13 +39,6 @@ pub(super) struct KernelWork {
     pub(super) shape: Shape,
     pub(super) attributes: Attributes,
     pub(super) arguments: Vec<u8>,
-}
-
-/// A function that captured nodes run.
-pub(super) struct Code {
-    pub(super) name: String,
-    pub(super) function: Function,
-    pub(super) facts: KernelFacts,
 }
 
 pub(super) struct Captured {
@@ -201,17 +194,9 @@ impl Reader<'_> {
     /// The function is of this context, and outlives what is read.
     unsafe fn code(&mut self, raw: CUfunction) -> Result<&Code> {
         if !self.code.contains_key(&raw) {
-            // SAFETY: the caller's promise. The name is a C string that lives as long as the function.
-            let code = unsafe {
-                let (function, facts) = Function::load(self.context, raw, None)?;
-                let name = CStr::from_ptr(output(|name| self.driver.cuFuncGetName(name, raw))?);
-                Code {
-                    name: name.to_string_lossy().into_owned(),
-                    function,
-                    facts,
-                }
-            };
-            self.code.insert(raw, code);
+            // SAFETY: the caller makes the same promise.
+            self.code
+                .insert(raw, unsafe { Code::of(self.context, raw) }?);
         }
         Ok(&self.code[&raw])
     }

@@ -14,7 +14,7 @@ use crate::{CaptureMode, Path, Stream, View, ordering};
 const FEATURE: &str = "a call on a raw stream";
 
 /// Taking a view's address pins it, and orders it against all work that follows raw pointers.
-fn expose(uses: &[View<u8>]) -> Result<Vec<ir::View>> {
+pub(super) fn expose(uses: &[View<u8>]) -> Result<Vec<ir::View>> {
     (uses
         .iter()
         .map(|view| view.address().map(|_| view.any.ir.clone())))
@@ -45,9 +45,16 @@ impl Path {
                 "the calls at {site} submitted nothing to the stream that they were given"
             )));
         }
-        imported.temporaries.iter().for_each(ordering::expose);
-        self.splice(&imported.graph, site)?;
+        self.add_imported(&imported, site)?;
         Ok(value)
+    }
+
+    pub(super) fn add_imported(&self, imported: &cuweft_cuda::Imported, site: Site) -> Result<()> {
+        imported.temporaries.iter().for_each(ordering::expose);
+        if imported.graph.is_empty() {
+            return Ok(());
+        }
+        self.splice(&imported.graph, site)
     }
 }
 

@@ -1,6 +1,9 @@
 //! What only a GPU has. The CPU device refuses each of these by name.
 
+mod adopt;
 mod array;
+#[cfg(feature = "cudarc")]
+mod cudarc;
 mod foreign;
 mod native;
 #[cfg(unix)]
@@ -15,6 +18,8 @@ use crate::error::{Error, Result};
 use crate::{Device, DeviceError};
 
 pub use array::{Array, Texel};
+#[cfg(feature = "cudarc")]
+pub use cudarc::{CudarcScope, Loan, SharedStream};
 pub use texture::Texture;
 
 impl Device {

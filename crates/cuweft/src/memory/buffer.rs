@@ -51,7 +51,7 @@ fn origin<T>(len: usize) -> ir::Origin {
     }
 }
 
-fn size_for<T: Pod>(len: usize, kind: MemoryKind) -> Result<u64> {
+pub(crate) fn size_for<T: Pod>(len: usize, kind: MemoryKind) -> Result<u64> {
     if kind == MemoryKind::Array {
         return Err(Error::Argument(
             "a buffer is linear memory; make an array with `Device::array`".into(),

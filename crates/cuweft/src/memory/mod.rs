@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 use cuweft_backend::{Memory, native};
 use cuweft_ir::{Placed, Storage};
 
+pub(crate) use buffer::size_for;
 pub use buffer::{AllocOptions, Buffer};
 pub use host_access::{HostMut, HostRef};
 pub use view::View;

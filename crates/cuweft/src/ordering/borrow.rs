@@ -56,6 +56,17 @@ pub(crate) struct Borrow {
 impl Borrow {
     /// Waits for the work that conflicts with it, and reports that work's failure.
     pub(crate) fn new(buffer: &ir::Buffer, access: Access, span: Span) -> Result<Self> {
+        let (borrow, after) = Self::ahead_of_work(buffer, access, span)?;
+        after.iter().try_for_each(|mark| mark.wait())?;
+        Ok(borrow)
+    }
+
+    /// Takes it at once. It also returns the work in flight that its user must follow.
+    pub(crate) fn ahead_of_work(
+        buffer: &ir::Buffer,
+        access: Access,
+        span: Span,
+    ) -> Result<(Self, After)> {
         let claim = Claim::using(buffer, access);
         let mut after = After::new();
         let (ledger, _) = admit(|| Claims::from_slice(&[claim]))?;
@@ -70,8 +81,23 @@ impl Borrow {
             access,
             span,
         };
-        after.iter().try_for_each(|mark| mark.wait())?;
-        Ok(borrow)
+        Ok((borrow, after))
+    }
+}
+
+#[cfg(feature = "cudarc")]
+impl Borrow {
+    pub(crate) fn buffer(&self) -> &ir::Buffer {
+        &self.buffer
+    }
+
+    /// Enters the submission at `mark` as the buffer's user, for what the borrower has left running.
+    pub(crate) fn hand_over(&self, mark: &crate::stream::Mark) -> After {
+        let _ledger = LEDGER.lock();
+        super::enter(
+            &[Claim::using(&self.buffer, self.access)],
+            &super::User::Once(mark.clone()),
+        )
     }
 }
 

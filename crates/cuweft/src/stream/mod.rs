@@ -1,6 +1,7 @@
 //! Streams: work that runs in order, at once or into a capture.
 
 pub(crate) mod capture;
+mod future;
 mod timeline;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use crate::work::Site;
 use crate::{Device, Event, NodeParams, Ops, lower, ordering};
 
 use capture::Recording;
+pub use future::LaunchFuture;
 pub(crate) use timeline::{Hold, Mark, Timeline, Work};
 
 /// A queue of work on one device. [`Ops`] submits to it; [`capture`](Self::capture) records instead.
@@ -47,11 +49,15 @@ impl Device {
     /// Makes a stream.
     pub fn stream(&self) -> Result<Stream> {
         crate::device::checks::from_environment()?;
+        Ok(self.stream_on(self.backend()?.queue()?))
+    }
+
+    pub(crate) fn stream_on(&self, queue: Box<dyn cuweft_backend::Queue>) -> Stream {
         let inner = Inner {
-            timeline: Timeline::new(self)?,
+            timeline: Timeline::new(self, queue),
             mode: Mutex::new(Mode::Eager),
         };
-        Ok(Stream(Arc::new(Deferred::new(Box::new(inner)))))
+        Stream(Arc::new(Deferred::new(Box::new(inner))))
     }
 }
 
@@ -212,7 +218,7 @@ impl fmt::Debug for Stream {
     }
 }
 
-/// A launch of an executable. Dropping it neither waits nor cancels.
+/// A launch of an executable, to wait for, poll or await. Dropping it neither waits nor cancels.
 pub struct Launch(Mark);
 
 impl Launch {

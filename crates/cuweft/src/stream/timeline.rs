@@ -20,7 +20,7 @@ use crate::work::Failure;
 /// Work is fenced at least this often, so that what it holds is released without any wait.
 const MOST_UNFENCED: u64 = 64;
 
-type Fence = Arc<Deferred<dyn backend::Event>>;
+pub(super) type Fence = Arc<Deferred<dyn backend::Event>>;
 
 /// What is being submitted, as far as fences care.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,11 +66,11 @@ struct State {
 }
 
 impl Timeline {
-    pub(crate) fn new(device: &Device) -> Result<Arc<Self>> {
+    pub(crate) fn new(device: &Device, queue: Box<dyn Queue>) -> Arc<Self> {
         let timeline = Arc::new(Self {
             device: device.clone(),
             failure: Arc::default(),
-            queue: Deferred::new(device.backend()?.queue()?),
+            queue: Deferred::new(queue),
             submitting: Mutex::new(Work::Plain),
             state: Mutex::default(),
             submitted: Condvar::new(),
@@ -78,7 +78,7 @@ impl Timeline {
             watchers: AtomicUsize::new(0),
         });
         device.adopt(&timeline);
-        Ok(timeline)
+        timeline
     }
 
     pub(crate) fn queue(&self) -> &dyn Queue {
@@ -311,6 +311,18 @@ impl Mark {
     /// Whether it is known to be over, without asking the device.
     pub(crate) fn is_finished(&self) -> bool {
         self.timeline.finished.load(Ordering::Acquire) >= self.number
+    }
+
+    /// Orders it among the submissions to all streams, by stream first.
+    pub(super) fn key(&self) -> (usize, u64) {
+        (Arc::as_ptr(&self.timeline).addr(), self.number)
+    }
+
+    /// An event that happens when it is over, unless that is known already.
+    pub(super) fn fence(&self) -> Result<Option<Fence>> {
+        outside_callback()?;
+        let fence = (!self.is_finished()).then(|| self.timeline.fence(self.number));
+        Ok(fence.transpose()?.map(|(_, fence)| fence))
     }
 
     /// Whether it is over.

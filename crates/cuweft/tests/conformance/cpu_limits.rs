@@ -1,5 +1,7 @@
 //! The CPU device refuses by name what only a GPU can do.
 
+use std::ptr;
+
 use cuweft::{ArrayShape, Device, ExecOptions, Level, Ops, Result};
 
 use crate::fixture::{Fixture, refused};
@@ -23,8 +25,24 @@ fn the_cpu_names_what_it_cannot_do() -> Result<()> {
     );
     refused(graph.export(&f.device), &["a raw graph needs a GPU"]);
     refused(f.exec(&graph)?.raw(), &["a raw executable needs a GPU"]);
-    // SAFETY: neither the image nor the calls are reached.
+    // SAFETY: no image, handle or call is reached.
     unsafe {
+        refused(
+            f.device.buffer_from_raw::<u8>(0, 0, ()),
+            &["a raw pointer needs a GPU"],
+        );
+        refused(
+            f.device.stream_from_raw(ptr::null_mut(), ()),
+            &["a raw stream needs a GPU"],
+        );
+        refused(
+            f.device.kernel_from_raw(ptr::null_mut(), ()),
+            &["a raw function needs a GPU"],
+        );
+        refused(
+            path.import_raw(ptr::null_mut(), &[]),
+            &["a raw graph needs a GPU"],
+        );
         refused(
             f.device.load_binary(&[]),
             &["a cubin or fatbin needs a GPU"],

@@ -1,5 +1,6 @@
 //! The graph API's behaviour, on the best device, with the optimizer off and on.
 
+mod awaiting;
 mod bad_input;
 mod capture;
 mod compiling;

@@ -9,6 +9,7 @@ use cuweft::{
 };
 
 use super::{driver, gpu_only, raw_add};
+use crate::awaiting::block_on;
 use crate::fixture::{Fixture, check, check_alone, gate, refused};
 
 /// One of everything that has to be freed, all of it used and idle.
@@ -156,12 +157,14 @@ fn a_fault_is_reported_by_the_wait_and_by_all_that_follows() -> Result<()> {
     }
     let f = Fixture::on(&Device::best()?, Level::None)?;
     let (x, (graph, path)) = (f.ints(&[0])?, f.graph());
+    f.delay(&path)?;
     path.push(gpu_only(&f, "write_nowhere", 1, ())?)?;
     f.add(&path, &x, 1)?;
     refused(
-        f.run(&graph),
+        block_on(f.exec(&graph)?.launch(&f.stream)?.into_future()),
         &["CUDA_ERROR_ILLEGAL_ADDRESS", "until the process restarts"],
     );
+    refused(f.stream.synchronize(), &["CUDA_ERROR_ILLEGAL_ADDRESS"]);
     refused(x.read(), &["CUDA_ERROR_ILLEGAL_ADDRESS"]);
     assert!(matches!(
         f.ints(&[0]),

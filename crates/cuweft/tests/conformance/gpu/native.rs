@@ -3,11 +3,11 @@
 use std::ptr;
 
 use cuweft::driver::output;
-use cuweft::driver::sys::CUgraphNodeType;
-use cuweft::{CaptureMode, Ops, Result};
+use cuweft::driver::sys::{CUgraphNodeType, CUstreamCaptureMode};
+use cuweft::{CaptureMode, Ops, Result, Shape};
 
 use super::{driver, raw_add};
-use crate::fixture::{check, check_alone, refusal, refused};
+use crate::fixture::{Counter, check, check_alone, refusal, refused};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -108,6 +108,73 @@ fn an_export_has_the_nodes_as_written_and_runs_through_the_driver_alone() -> Res
             driver.cuGraphExecDestroy(exec)?;
         }
         assert_eq!(x.read()?, [6]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn raw_memory_streams_and_functions_are_taken_in_and_their_owners_kept() -> Result<()> {
+    check_alone(|f| {
+        // Other objects of ours stand in for those of another library.
+        let (memory, their_stream, function) = (
+            f.ints(&[1, 2])?,
+            f.device.stream()?,
+            f.module.kernel("add")?,
+        );
+        let (address, drops, (graph, path)) = (memory.address()?, Counter::default(), f.graph());
+        // SAFETY: each owner keeps its object, which is not used otherwise, and the kernel keeps within x.
+        let (x, stream) = unsafe {
+            refused(
+                f.device.buffer_from_raw::<i32>(address + 1, 1, ()),
+                &["cannot start at address"],
+            );
+            refused(f.device.buffer_from_raw::<i32>(0, 1, ()), &["address 0x0"]);
+            let x = f
+                .device
+                .buffer_from_raw::<i32>(address + 4, 1, (memory, drops.guard()))?;
+            let add = f
+                .device
+                .kernel_from_raw(function.raw()?, (function, drops.guard()))?;
+            path.launch(&add, Shape::new(1, 1), (&x, 40))?;
+            (
+                x,
+                f.device
+                    .stream_from_raw(their_stream.raw()?, their_stream)?,
+            )
+        };
+        f.exec(&graph)?.launch(&stream)?;
+        assert_eq!((x.read()?, drops.get()), (vec![42], 0));
+        drop((x, stream, graph, path));
+        f.device.synchronize()?;
+        assert_eq!(drops.get(), 2);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_raw_graph_is_taken_in_between_nodes_of_ours() -> Result<()> {
+    check_alone(|f| {
+        let (driver, x, (graph, path)) = (driver(), f.ints(&[0])?, f.graph());
+        path.fill(&x, 3)?;
+        // SAFETY: the graph is new, and its kernels touch one integer.
+        unsafe {
+            let stream = f.stream.raw()?;
+            driver.cuStreamBeginCapture_v2(
+                stream,
+                CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+            )?;
+            (0..2).try_for_each(|_| raw_add(f, stream, x.address()?, 2))?;
+            path.import_raw(
+                output(|raw| driver.cuStreamEndCapture(stream, raw))?,
+                &[x.as_bytes()],
+            )?;
+            path.import_raw(output(|raw| driver.cuGraphCreate(raw, 0))?, &[])?;
+        }
+        f.affine(&path, &x, 10, 0)?;
+        f.run(&graph)?;
+        assert_eq!((graph.len(), x.read()?), (4, vec![70]));
         Ok(())
     })
 }
