@@ -1,5 +1,7 @@
 //! Named parameters, and how they rewrite ops.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use crate::verify::Problem;
@@ -89,11 +91,13 @@ impl Count {
     }
 
     /// Its current value within a shape. No limit is as high as the saturated value.
+    #[inline]
     pub fn evaluate_as_side(&self, values: &Values) -> u32 {
         u32::try_from(self.evaluate(values)).unwrap_or(u32::MAX)
     }
 
     /// The parameter that it follows.
+    #[inline]
     pub fn parameter(&self) -> Option<&Parameter> {
         match self {
             Count::Fixed(_) => None,
@@ -179,6 +183,9 @@ impl ViewSource {
     }
 }
 
+/// The bindings of one node, which mostly has one at most.
+pub type Bindings = smallvec::SmallVec<[Binding; 1]>;
+
 /// A part of an op that follows parameters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Binding {
@@ -194,14 +201,14 @@ pub enum Binding {
         /// Its place in the order of [`Op::for_each_view`].
         index: usize,
         /// What it is.
-        source: ViewSource,
+        source: Arc<ViewSource>,
     },
     /// Eight bytes among a kernel's arguments that hold the number of elements in a view.
     Length {
         /// Their offset.
         at: u32,
         /// The view.
-        source: ViewSource,
+        source: Arc<ViewSource>,
         /// The size of an element.
         element_bytes: u64,
     },

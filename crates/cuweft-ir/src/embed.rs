@@ -50,7 +50,7 @@ impl Renaming {
         }
         for binding in &mut node.bindings {
             if let Binding::View { source, .. } | Binding::Length { source, .. } = binding
-                && let Some(view) = source.fixed_root_mut()
+                && let Some(view) = Arc::make_mut(source).fixed_root_mut()
             {
                 self.rename_view(view);
             }

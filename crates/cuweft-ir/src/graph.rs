@@ -9,7 +9,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::{Binding, Condition, Op, OpKind, Parameter};
+use crate::chunked::Chunked;
+use crate::{Bindings, Condition, Op, OpKind, Parameter};
 
 /// A node of one graph, printed as `n3`. Ids rise in order of creation and are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -17,6 +18,7 @@ pub struct NodeId(u32);
 
 impl NodeId {
     /// Its place in a table of [`Graph::node_slots`] entries.
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -37,6 +39,7 @@ impl BodyId {
     pub const ROOT: BodyId = BodyId(0);
 
     /// Its place in a table of [`Graph::body_slots`] entries.
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -88,7 +91,7 @@ pub struct Node {
     /// The work.
     pub op: Op,
     /// The parts of the op that follow named parameters.
-    pub bindings: Vec<Binding>,
+    pub bindings: Bindings,
     /// Whether it runs. A disabled node acts as an empty one.
     pub enabled: bool,
     /// What reports call it.
@@ -100,15 +103,17 @@ pub struct Node {
 impl Node {
     /// An enabled node without label or bindings, added by the caller.
     #[track_caller]
+    #[inline]
     pub fn new(op: Op) -> Self {
         Self::at(op, Location::caller())
     }
 
     /// An enabled node without label or bindings.
+    #[inline]
     pub fn at(op: Op, site: &'static Location<'static>) -> Self {
         Self {
             op,
-            bindings: Vec::new(),
+            bindings: Bindings::new(),
             enabled: true,
             label: None,
             site,
@@ -186,7 +191,7 @@ struct Entry {
 /// on an id that is not in it; whether it may run is for [`verify`](crate::verify) to say.
 #[derive(Clone)]
 pub struct Graph {
-    entries: Vec<Option<Entry>>,
+    entries: Chunked<Option<Entry>>,
     bodies: Vec<Option<Body>>,
     len: usize,
     /// The named parameters that it declares.
@@ -198,7 +203,7 @@ pub struct Graph {
 impl Default for Graph {
     fn default() -> Self {
         Self {
-            entries: Vec::new(),
+            entries: Chunked::new(),
             bodies: vec![Some(Body::default())],
             len: 0,
             parameters: Vec::new(),
@@ -210,18 +215,33 @@ impl Default for Graph {
 impl Index<NodeId> for Graph {
     type Output = Node;
 
+    #[inline]
     fn index(&self, id: NodeId) -> &Node {
         &self.entry(id).node
     }
 }
 
 impl Graph {
-    fn entry(&self, id: NodeId) -> &Entry {
-        self.entries[id.index()].as_ref().expect("a live node")
+    #[inline]
+    fn find(&self, id: NodeId) -> Option<&Entry> {
+        self.entries.get(id.index())?.as_ref()
     }
 
+    #[inline]
+    fn slot_mut(&mut self, id: NodeId) -> &mut Option<Entry> {
+        self.entries
+            .get_mut(id.index())
+            .expect("an id of this graph")
+    }
+
+    #[inline]
+    fn entry(&self, id: NodeId) -> &Entry {
+        self.find(id).expect("a live node")
+    }
+
+    #[inline]
     fn entry_mut(&mut self, id: NodeId) -> &mut Entry {
-        self.entries[id.index()].as_mut().expect("a live node")
+        self.slot_mut(id).as_mut().expect("a live node")
     }
 
     /// The number of nodes, in all bodies.
@@ -245,11 +265,13 @@ impl Graph {
     }
 
     /// The node, unless it has been removed.
+    #[inline]
     pub fn get(&self, id: NodeId) -> Option<&Node> {
-        Some(&self.entries.get(id.index())?.as_ref()?.node)
+        Some(&self.find(id)?.node)
     }
 
     /// The node, to share with another graph.
+    #[inline]
     pub fn shared(&self, id: NodeId) -> &Arc<Node> {
         &self.entry(id).node
     }
@@ -277,9 +299,8 @@ impl Graph {
 
     /// The nodes directly in a body, in the order in which they were put there.
     pub fn nodes_in(&self, body: BodyId) -> impl Iterator<Item = NodeId> {
-        (self.body(body).members.iter().copied()).filter(move |id| {
-            (self.entries[id.index()].as_ref()).is_some_and(|entry| entry.body == body)
-        })
+        (self.body(body).members.iter().copied())
+            .filter(move |id| self.find(*id).is_some_and(|entry| entry.body == body))
     }
 
     /// The number of nodes directly in a body.
@@ -288,31 +309,37 @@ impl Graph {
     }
 
     /// The body that directly holds the node.
+    #[inline]
     pub fn body_of(&self, id: NodeId) -> BodyId {
         self.entry(id).body
     }
 
     /// The edges into the node, in the order in which they were added.
+    #[inline]
     pub fn inputs(&self, id: NodeId) -> &[Edge] {
         &self.entry(id).inputs
     }
 
     /// The targets of the edges out of the node.
+    #[inline]
     pub fn outputs(&self, id: NodeId) -> &[NodeId] {
         &self.entry(id).outputs
     }
 
     /// Whether the body still exists.
+    #[inline]
     pub fn has_body(&self, body: BodyId) -> bool {
         matches!(self.bodies.get(body.index()), Some(Some(_)))
     }
 
     /// The body.
+    #[inline]
     pub fn body(&self, body: BodyId) -> &Body {
         self.bodies[body.index()].as_ref().expect("a live body")
     }
 
     /// The body, to change it.
+    #[inline]
     pub fn body_mut(&mut self, body: BodyId) -> &mut Body {
         self.bodies[body.index()].as_mut().expect("a live body")
     }
@@ -355,7 +382,11 @@ impl Graph {
         self.entries.push(Some(Entry {
             node,
             body,
-            inputs: SmallVec::from_slice(inputs),
+            inputs: match *inputs {
+                // The usual case, without a call to copy it.
+                [only] => SmallVec::from_buf_and_len([only; 2], 1),
+                _ => SmallVec::from_slice(inputs),
+            },
             outputs: SmallVec::new(),
         }));
         self.len += 1;
@@ -363,6 +394,7 @@ impl Graph {
         id
     }
 
+    #[inline]
     fn enter(&mut self, body: BodyId, id: NodeId) {
         let body = self.body_mut(body);
         body.members.push(id);
@@ -398,7 +430,7 @@ impl Graph {
     fn take_with_contents(&mut self, mut pending: Vec<NodeId>) -> Vec<(NodeId, Arc<Node>)> {
         let mut removed = Vec::new();
         while let Some(id) = pending.pop() {
-            let node = self.entries[id.index()].take().expect("a live node").node;
+            let node = self.slot_mut(id).take().expect("a live node").node;
             for &body in node.op.bodies() {
                 pending.extend(self.nodes_in(body));
                 self.bodies[body.index()] = None;

@@ -17,16 +17,19 @@ pub struct Shape {
 
 impl Shape {
     /// The number of blocks.
+    #[inline]
     pub fn blocks(&self) -> u64 {
         volume(self.grid)
     }
 
     /// The number of threads in a block.
+    #[inline]
     pub fn threads_per_block(&self) -> u64 {
         volume(self.block)
     }
 }
 
+#[inline]
 pub(crate) fn volume(extent: [u32; 3]) -> u64 {
     (extent.into_iter()).fold(1, |product, side| product.saturating_mul(side.into()))
 }

@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod binding;
+mod chunked;
 mod device;
 pub mod dot;
 mod embed;
@@ -28,7 +29,9 @@ mod transfer;
 pub mod update;
 pub mod verify;
 
-pub use binding::{Binding, Count, Parameter, ParameterInfo, Slice, Value, Values, ViewSource};
+pub use binding::{
+    Binding, Bindings, Count, Parameter, ParameterInfo, Slice, Value, Values, ViewSource,
+};
 pub use device::{DeviceId, DeviceInfo, DeviceKind};
 pub use embed::Identity;
 pub use graph::{Body, BodyId, Edge, EdgeKind, Graph, Node, NodeId, NodeName};

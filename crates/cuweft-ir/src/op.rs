@@ -258,6 +258,7 @@ macro_rules! visit_views {
 
 impl Op {
     /// Its kind.
+    #[inline]
     pub fn kind(&self) -> OpKind {
         match self {
             Op::Empty => OpKind::Empty,
@@ -279,6 +280,7 @@ impl Op {
     }
 
     /// The bodies that it owns.
+    #[inline]
     pub fn bodies(&self) -> &[BodyId] {
         match self {
             Op::Child(body) => std::slice::from_ref(body),
@@ -297,6 +299,7 @@ impl Op {
     }
 
     /// Whether it has no work: an empty grid, length or list. Such a node runs as an empty one.
+    #[inline]
     pub fn is_no_op(&self) -> bool {
         match self {
             Op::Empty => true,
@@ -338,6 +341,7 @@ impl Op {
     }
 
     /// The device that does the work, where the op itself says.
+    #[inline]
     pub fn device(&self) -> Option<DeviceId> {
         match self {
             Op::Kernel(launch) => Some(launch.kernel.device()),

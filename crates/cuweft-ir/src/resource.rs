@@ -181,6 +181,7 @@ impl Buffer {
     }
 
     /// Its memory, unless that depends on the executable.
+    #[inline]
     pub fn placed(&self) -> Option<&Placed> {
         match &self.storage {
             Storage::Fixed(placed) => Some(placed),
@@ -189,11 +190,13 @@ impl Buffer {
     }
 
     /// Whether an alloc node gives it its memory.
+    #[inline]
     pub fn is_graph_buffer(&self) -> bool {
         matches!(self.storage, Storage::Graph { .. })
     }
 
     /// Whether code on `device` can address it.
+    #[inline]
     pub fn is_reachable_from(&self, device: DeviceId) -> bool {
         match (self.kind, &self.storage) {
             _ if self.device == device => true,
@@ -348,6 +351,7 @@ pub struct KernelFacts {
 
 impl KernelFacts {
     /// The size of the packed arguments.
+    #[inline]
     pub fn argument_bytes(&self) -> u32 {
         (self.arguments.last()).map_or(0, |last| last.offset + last.bytes)
     }
@@ -369,6 +373,7 @@ pub struct KernelInfo {
 
 impl KernelInfo {
     /// The device that it runs on.
+    #[inline]
     pub fn device(&self) -> DeviceId {
         self.module.device
     }

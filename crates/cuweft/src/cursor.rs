@@ -156,6 +156,7 @@ impl Target for Stream {
 }
 
 impl Target for Path {
+    #[inline]
     fn cursor(&self) -> Result<Cursor<'_>> {
         Cursor::Recording(Cow::Borrowed(self)).unless_suspended()
     }

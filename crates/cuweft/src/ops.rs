@@ -8,6 +8,7 @@ use cuweft_ir::{ConditionalKind, OpKind, Rows, Strided};
 use crate::cursor::{Cursor, Target};
 use crate::driver::sys::CUstream;
 use crate::error::Result;
+use crate::graph::Prepared;
 use crate::{
     AllocOptions, Buffer, Element, Event, Graph, HostCall, HostViews, IntoArgs, Kernel, KernelCall,
     MemoryOp, Node, NodeParams, Path, Semaphore, Shape, Stream, Test, View,
@@ -78,9 +79,11 @@ pub trait Ops: Target {
         args: impl IntoArgs,
     ) -> Result<Node> {
         // SAFETY: the caller makes the same promise.
-        self.push(NodeParams::Kernel(unsafe {
-            KernelCall::new(kernel, shape, args)
-        }))
+        let call = unsafe { KernelCall::new(kernel, shape, args) };
+        match self.cursor()? {
+            Cursor::Recording(path) => path.append(Prepared::kernel(call, Location::caller())?),
+            Cursor::Eager(_) => self.push(NodeParams::Kernel(call)),
+        }
     }
 
     /// Copies all of `from` to the start of `to`. They may be on the host or on different devices,

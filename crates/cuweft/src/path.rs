@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::error::Result;
-use crate::graph::{Addition, NoOps};
+use crate::graph::{Addition, NoOps, Prepared};
 use crate::work::Site;
 use crate::{CaptureMode, Device, Graph, Node, NodeParams, Stream};
 
@@ -162,6 +162,7 @@ impl Path {
     }
 
     /// Tells it from every other path and stream that exists.
+    #[inline]
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -179,6 +180,15 @@ impl Path {
     }
 
     pub(crate) fn add(&self, params: NodeParams, site: Site) -> Result<Node> {
+        self.append(Prepared::new(
+            params,
+            site,
+            self.graph(),
+            self.0.device.as_ref(),
+        )?)
+    }
+
+    pub(crate) fn append(&self, prepared: Prepared) -> Result<Node> {
         let Inner {
             graph,
             device,
@@ -191,14 +201,15 @@ impl Path {
         } else {
             NoOps::Keep
         };
-        let addition = Addition {
-            after: &frontier,
-            site,
-            device: device.as_ref(),
-            no_ops,
-            name: None,
-        };
-        let Some(id) = graph.insert(params, addition)? else {
+        let Some(id) = graph.insert(
+            prepared,
+            Addition {
+                after: &frontier,
+                no_ops,
+                name: None,
+            },
+        )?
+        else {
             return Ok(Node::none());
         };
         frontier.clear();

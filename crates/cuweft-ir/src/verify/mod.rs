@@ -19,8 +19,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Addresses, BodyId, Conditional, ConditionalKind, DeviceKind, EdgeKind, Graph, MemoryKind, Node,
-    NodeId, Op, OpKind, Order, Test,
+    Addresses, BodyId, Condition, Conditional, ConditionalKind, DeviceKind, EdgeKind, Graph,
+    MemoryKind, Node, NodeId, Op, OpKind, Order,
 };
 
 pub use lifetimes::{Lifetime, Lifetimes};
@@ -34,7 +34,17 @@ pub const MAX_DEPTH: usize = 128;
 pub const MAX_SWITCH_BODIES: usize = 65_536;
 
 /// Checks that `op` may stand in `body`.
+#[inline]
 pub fn placement(graph: &Graph, body: BodyId, op: &Op) -> Result<(), Problem> {
+    match op {
+        Op::Kernel(launch) if body == BodyId::ROOT && launch.conditions().next().is_none() => {
+            Ok(())
+        }
+        _ => in_scope(graph, body, op),
+    }
+}
+
+fn in_scope(graph: &Graph, body: BodyId, op: &Op) -> Result<(), Problem> {
     let mut undeclared = false;
     op.for_each_condition(|condition| {
         let outer = graph.owners(body).map(|owner| graph.body_of(owner));
@@ -173,48 +183,53 @@ impl Verified {
             Problem::Cycle { through }.at(graph.name_of(cycle[0]))
         })?;
         let verified = Self { graph, order };
-        verified.check_nodes(back_end)?;
-        Lifetimes::of(&verified, addresses)?.check(&verified)?;
+        let (mut with_conditions, mut has_lifetimes) = (Vec::new(), false);
+        for (id, node) in verified.nodes() {
+            verified
+                .check_node(id, &node.op, back_end)
+                .map_err(|problem| problem.at(verified.name_of(id)))?;
+            node.op
+                .for_each_condition(|condition| with_conditions.push((id, condition)));
+            node.op
+                .for_each_view(|view, _| has_lifetimes |= view.buffer.is_graph_buffer());
+            has_lifetimes |= matches!(node.op, Op::Alloc(_) | Op::Free(_));
+        }
+        verified.check_conditions(&with_conditions)?;
+        if has_lifetimes {
+            Lifetimes::of(&verified, addresses)?.check(&verified)?;
+        }
         Ok(verified)
     }
 
-    fn check_nodes(&self, back_end: DeviceKind) -> Result<(), Invalid> {
+    fn check_node(&self, id: NodeId, op: &Op, back_end: DeviceKind) -> Result<(), Problem> {
+        placement(self, self.body_of(id), op)?;
+        on_back_end(op, back_end)?;
+        let mut special = self
+            .inputs(id)
+            .iter()
+            .filter(|input| input.kind != EdgeKind::Full);
+        special.try_for_each(|input| edge(self[input.from].op.kind(), input.kind, op.kind()))
+    }
+
+    /// Checks that each condition has one node that tests it, on the device that sets it.
+    fn check_conditions(&self, uses: &[(NodeId, &Condition)]) -> Result<(), Invalid> {
+        let is_tester = |id: NodeId| matches!(self[id].op, Op::Conditional(_));
         let mut testers = FxHashMap::default();
-        for (id, node) in self.nodes() {
-            let refuse = |problem: Problem| problem.at(self.name_of(id));
-            placement(self, self.body_of(id), &node.op).map_err(refuse)?;
-            on_back_end(&node.op, back_end).map_err(refuse)?;
-            for input in self
-                .inputs(id)
-                .iter()
-                .filter(|input| input.kind != EdgeKind::Full)
-            {
-                edge(self[input.from].op.kind(), input.kind, node.op.kind()).map_err(refuse)?;
-            }
-            if let Op::Conditional(Conditional {
-                test: Test::Condition(condition),
-                ..
-            }) = &node.op
-                && let Some(other) = testers.insert(condition, id)
-            {
+        for &(id, condition) in uses.iter().filter(|(id, _)| is_tester(*id)) {
+            if let Some(other) = testers.insert(condition, id) {
                 let other = Box::new(self.name_of(other));
-                return Err(refuse(Problem::ConditionTestedTwice { other }));
+                return Err(Problem::ConditionTestedTwice { other }.at(self.name_of(id)));
             }
         }
-        for (id, node) in self.nodes() {
-            let Op::Kernel(launch) = &node.op else {
-                continue;
+        for &(id, condition) in uses {
+            let problem = match testers.get(condition) {
+                None => Problem::ConditionNeverTested,
+                Some(&tester) if self[tester].op.device() != self[id].op.device() => {
+                    Problem::ConditionOnOtherDevice
+                }
+                Some(_) => continue,
             };
-            for condition in launch.conditions() {
-                let problem = match testers.get(condition) {
-                    None => Problem::ConditionNeverTested,
-                    Some(&tester) if self[tester].op.device() != node.op.device() => {
-                        Problem::ConditionOnOtherDevice
-                    }
-                    Some(_) => continue,
-                };
-                return Err(problem.at(self.name_of(id)));
-            }
+            return Err(problem.at(self.name_of(id)));
         }
         Ok(())
     }
@@ -237,6 +252,7 @@ impl Verified {
 }
 
 /// Checks that everything that the op refers to belongs to one back end.
+#[inline]
 pub fn on_back_end(op: &Op, back_end: DeviceKind) -> Result<(), Problem> {
     let device = match op {
         Op::WaitEvent(event) => Some(event.device),

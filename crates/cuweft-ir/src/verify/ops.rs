@@ -54,16 +54,16 @@ pub fn op(op: &Op) -> Result<(), Problem> {
     }
 }
 
+#[inline]
 pub(super) fn in_range(
     what: &'static str,
     value: impl Into<u64>,
     range: RangeInclusive<u64>,
 ) -> Result<(), Problem> {
-    let value = value.into();
-    if range.contains(&value) {
+    let ((least, most), value) = (range.into_inner(), value.into());
+    if least <= value && value <= most {
         return Ok(());
     }
-    let (least, most) = range.into_inner();
     Err(Problem::OutOfRange {
         what,
         value,
@@ -72,6 +72,7 @@ pub(super) fn in_range(
     })
 }
 
+#[inline]
 fn reachable(view: &View, device: DeviceId) -> Result<(), Problem> {
     if view.buffer.is_reachable_from(device) {
         return Ok(());
@@ -83,6 +84,7 @@ fn reachable(view: &View, device: DeviceId) -> Result<(), Problem> {
     })
 }
 
+#[inline]
 fn memory_kind(view: &View, allowed: &[MemoryKind], needed: &'static str) -> Result<(), Problem> {
     if allowed.contains(&view.buffer.kind) {
         return Ok(());
@@ -91,6 +93,7 @@ fn memory_kind(view: &View, allowed: &[MemoryKind], needed: &'static str) -> Res
     Err(Problem::WrongMemory { buffer, needed })
 }
 
+#[inline]
 fn linear(view: &View) -> Result<(), Problem> {
     let kinds = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed];
     memory_kind(view, &kinds, "linear memory, not an array")
@@ -132,6 +135,7 @@ fn width(
     })
 }
 
+#[inline]
 fn required(
     what: &'static str,
     required: Option<[u32; 3]>,

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use cuweft_ir::verify::{Invalid, Verified};
 use cuweft_ir::{Addresses, Arena, BodyId, Node, NodeId, Op};
+use smallvec::SmallVec;
 
 use crate::lower::{Destination, Lowered, lower};
 use crate::passes::{self, Planned, arena};
@@ -36,7 +37,7 @@ pub struct Plan {
     destinations: Vec<Option<Destination>>,
     holds: Vec<Hold>,
     /// By planned node.
-    origins: Vec<Vec<NodeId>>,
+    origins: Vec<SmallVec<[NodeId; 4]>>,
     aliases: Aliases,
     watch: Watch,
     /// `Err` says why no pass ran.
@@ -215,7 +216,7 @@ impl Plan {
 
     /// The written nodes whose work a planned node does.
     pub fn origins(&self, planned: NodeId) -> Vec<NodeId> {
-        self.origins[planned.index()].clone()
+        self.origins[planned.index()].to_vec()
     }
 }
 
@@ -223,8 +224,8 @@ fn origins(
     written: &Verified,
     destinations: &[Option<Destination>],
     planned_slots: usize,
-) -> Vec<Vec<NodeId>> {
-    let mut origins = vec![Vec::new(); planned_slots];
+) -> Vec<SmallVec<[NodeId; 4]>> {
+    let mut origins = vec![SmallVec::new(); planned_slots];
     for (id, _) in written.nodes() {
         destinations[id.index()]
             .iter()

@@ -21,6 +21,8 @@ pub(crate) struct Known {
     pub code: Arc<Analysis>,
     /// The argument bytes that footprints depend on.
     pub steering: Vec<Range<usize>>,
+    /// The first of the summaries, which is nearly always the only one, kept outside the lock.
+    usual: std::sync::OnceLock<(Offsets, Summary)>,
     summaries: Mutex<FxHashMap<Offsets, Summary>>,
     footprints: Mutex<FxHashMap<Question, Arc<Footprint>>>,
 }
@@ -46,6 +48,7 @@ impl Known {
             name: name.to_owned(),
             steering,
             code,
+            usual: Default::default(),
             summaries: Mutex::default(),
             footprints: Mutex::default(),
         })
@@ -102,6 +105,14 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn summary(&self) -> Summary {
+        let (offsets, usual) = self.known.usual.get_or_init(|| {
+            let offsets = self.pointer_offsets();
+            let summary = self.known.code.summary(&offsets);
+            (offsets, summary)
+        });
+        if (self.pointers().map(|(_, reference)| &reference.at)).eq(offsets) {
+            return *usual;
+        }
         let mut summaries = self.known.summaries.lock();
         let entry = summaries.entry(self.pointer_offsets());
         *entry.or_insert_with_key(|pointers| self.known.code.summary(pointers))

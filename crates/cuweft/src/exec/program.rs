@@ -7,6 +7,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::error::{Error, Result};
 use crate::{Graph, Node, ordering};
 
+/// By rising id.
+type Followers = smallvec::SmallVec<[NodeId; 4]>;
+
 /// How the nodes of a graph are found in a program.
 struct Source {
     graph: u64,
@@ -31,7 +34,7 @@ pub(super) struct Program {
     /// The graph buffers that outlive a launch.
     pub(super) outputs: FxHashSet<ir::Buffer>,
     /// Every parameter that it knows, with the nodes that follow or once followed it.
-    followers: FxHashMap<Parameter, FxHashSet<NodeId>>,
+    followers: FxHashMap<Parameter, Followers>,
     origin: Source,
     /// The latest graph applied in place, and the graph buffers here that stand for its own.
     twin: Option<(Source, FxHashMap<ir::Buffer, ir::Buffer>)>,
@@ -44,12 +47,12 @@ impl Program {
             let whole = std::mem::take(&mut graph);
             graph.embed(BodyId::ROOT, &whole, source.body(), Identity::Kept)
         });
-        let mut followers: FxHashMap<_, FxHashSet<_>> = FxHashMap::default();
+        let mut followers: FxHashMap<_, Followers> = FxHashMap::default();
         followers.extend(
             graph
                 .parameters
                 .iter()
-                .map(|parameter| (parameter.clone(), FxHashSet::default())),
+                .map(|parameter| (parameter.clone(), Followers::new())),
         );
         for (id, node) in graph.nodes() {
             note_follower(&mut followers, id, node);
@@ -93,7 +96,7 @@ impl Program {
             .unwrap_or(buffer)
     }
 
-    pub(super) fn followers(&self, parameter: &Parameter) -> Result<&FxHashSet<NodeId>> {
+    pub(super) fn followers(&self, parameter: &Parameter) -> Result<&Followers> {
         self.followers
             .get(parameter)
             .ok_or_else(|| Error::Parameter {
@@ -214,10 +217,11 @@ impl Program {
             ids: Some(ids),
         };
         self.twin = Some((source, pairing.buffers.iter().cloned().collect()));
-        let followers = newer
-            .followers
-            .drain()
-            .map(|(parameter, ids)| (parameter, ids.iter().map(|id| old_of[id]).collect()));
+        let followers = newer.followers.drain().map(|(parameter, mut ids)| {
+            ids.iter_mut().for_each(|id| *id = old_of[id]);
+            ids.sort_unstable();
+            (parameter, ids)
+        });
         self.followers = followers.collect();
         std::mem::swap(&mut self.values, &mut newer.values);
         std::mem::swap(&mut self.graph.parameters, &mut newer.graph.parameters);
@@ -225,14 +229,16 @@ impl Program {
     }
 }
 
-fn note_follower(
-    followers: &mut FxHashMap<Parameter, FxHashSet<NodeId>>,
-    id: NodeId,
-    node: &ir::Node,
-) {
+fn note_follower(followers: &mut FxHashMap<Parameter, Followers>, id: NodeId, node: &ir::Node) {
     for binding in &node.bindings {
         binding.for_each_parameter(|parameter| {
-            followers.entry(parameter.clone()).or_default().insert(id);
+            let known = match followers.get_mut(parameter) {
+                Some(known) => known,
+                None => followers.entry(parameter.clone()).or_default(),
+            };
+            if let Err(place) = known.binary_search(&id) {
+                known.insert(place, id);
+            }
         });
     }
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use cuweft_ir::verify::{self, Invalid};
 use cuweft_ir::{self as ir, BodyId, EdgeKind, Identity, NodeId, Op, OpKind};
-use smallvec::SmallVec;
 
 use super::{Graph, Node, State};
 use crate::error::{Error, Result, not_blank};
@@ -24,19 +23,53 @@ pub(crate) enum NoOps {
 #[derive(Clone, Copy)]
 pub(crate) struct Addition<'a> {
     pub(crate) after: &'a [NodeId],
-    pub(crate) site: Site,
-    /// The device of a conditional; by default the graph's.
-    pub(crate) device: Option<&'a Device>,
     pub(crate) no_ops: NoOps,
     pub(crate) name: Option<&'a str>,
+}
+
+/// A node that has passed the checks that need no graph.
+pub(crate) struct Prepared {
+    node: Arc<ir::Node>,
+    /// The kind of its edges from kernels.
+    start: EdgeKind,
+    parts: Parts,
+}
+
+impl Prepared {
+    /// `device` is that of a conditional; by default the graph's.
+    pub(crate) fn new(
+        params: NodeParams,
+        site: Site,
+        graph: &Graph,
+        device: Option<&Device>,
+    ) -> Result<Self> {
+        if let NodeParams::Kernel(call) = params {
+            return Self::kernel(call, site);
+        }
+        let parts = Parts::of(&params, graph)?;
+        let node = params.into_node(site, || {
+            device.cloned().map_or_else(|| graph.default_device(), Ok)
+        })?;
+        Ok(Self {
+            node,
+            start: EdgeKind::Full,
+            parts,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn kernel(call: KernelCall, site: Site) -> Result<Self> {
+        Ok(Self {
+            start: call.start(),
+            node: call.into_node(site)?,
+            parts: Parts::None,
+        })
+    }
 }
 
 /// What a node needs from its graph beyond its op.
 enum Parts {
     None,
-    Kernel {
-        start: EdgeKind,
-    },
     Child(Box<Child>),
     Conditional {
         bodies: usize,
@@ -62,9 +95,6 @@ impl Parts {
             })))
         };
         match params {
-            NodeParams::Kernel(call) => Ok(Parts::Kernel {
-                start: call.start(),
-            }),
             NodeParams::Child(graph) => child(graph, Identity::Fresh),
             NodeParams::MovedChild(graph) if graph.id() == parent.id() => Err(Error::Argument(
                 "a graph cannot be moved into itself; embed a copy".into(),
@@ -108,14 +138,32 @@ impl State {
         })
     }
 
-    fn give_bodies(&mut self, op: &mut Op, parts: &Parts) {
-        match (op, parts) {
-            (Op::Child(body), _) => *body = self.ir.add_body(),
+    fn add_with_bodies(
+        &mut self,
+        body: BodyId,
+        mut node: ir::Node,
+        edges: &[ir::Edge],
+        parts: &Parts,
+    ) -> Result<NodeId, Invalid> {
+        if let Parts::Child(_) = parts {
+            // Stands in for the body that is made once the node is admitted.
+            node.op = Op::Child(body);
+        }
+        self.admit(body, &node, parts)?;
+        match (&mut node.op, parts) {
+            (Op::Child(inner), _) => *inner = self.ir.add_body(),
             (Op::Conditional(conditional), Parts::Conditional { bodies, .. }) => {
                 conditional.bodies = (0..*bodies).map(|_| self.ir.add_body()).collect();
             }
             _ => {}
         }
+        let id = self.ir.add(body, node, edges);
+        if let Parts::Child(child) = parts {
+            // What is removed is still held by the snapshot, so nothing is destroyed under the lock.
+            self.fill_child(self.ir[id].op.bodies()[0], child)
+                .inspect_err(|_| drop(self.remove(id)))?;
+        }
+        Ok(id)
     }
 
     /// Fills the new body of a child node. If that breaks a rule, the caller removes the body.
@@ -143,25 +191,25 @@ impl State {
         checked
     }
 
-    pub(super) fn edges_from(
-        &self,
-        after: &[NodeId],
-        start: EdgeKind,
-    ) -> Result<SmallVec<[ir::Edge; 4]>> {
-        let mut edges = SmallVec::<[ir::Edge; 4]>::with_capacity(after.len());
-        for &from in after {
-            let source = self.ir.get(from).ok_or_else(|| {
-                Error::WrongNode(format!(
-                    "the new node would follow node {from}, which has been removed"
-                ))
-            })?;
-            let kind = if source.op.kind() == OpKind::Kernel {
-                start
-            } else {
-                EdgeKind::Full
-            };
-            edges.push(ir::Edge { from, kind });
-        }
+    #[inline]
+    fn edge_from(&self, from: NodeId, start: EdgeKind) -> Result<ir::Edge> {
+        let removed = || {
+            Error::WrongNode(format!(
+                "the new node would follow node {from}, which has been removed"
+            ))
+        };
+        let is_kernel = self.ir.get(from).ok_or_else(removed)?.op.kind() == OpKind::Kernel;
+        Ok(ir::Edge {
+            from,
+            kind: if is_kernel { start } else { EdgeKind::Full },
+        })
+    }
+
+    pub(super) fn edges_from(&self, after: &[NodeId], start: EdgeKind) -> Result<Vec<ir::Edge>> {
+        let mut edges = after
+            .iter()
+            .map(|&from| self.edge_from(from, start))
+            .collect::<Result<Vec<_>>>()?;
         edges.sort_unstable();
         edges.dedup();
         Ok(edges)
@@ -213,72 +261,65 @@ impl Graph {
 
     #[track_caller]
     fn add_as(&self, name: Option<&str>, params: NodeParams, after: &[NodeId]) -> Result<Node> {
-        let addition = Addition {
-            after,
-            site: Location::caller(),
-            device: None,
-            no_ops: NoOps::Keep,
-            name,
-        };
-        Ok(self
-            .insert(params, addition)?
-            .map_or_else(Node::none, |id| self.node(id)))
+        let prepared = Prepared::new(params, Location::caller(), self, None)?;
+        let id = self.insert(
+            prepared,
+            Addition {
+                after,
+                no_ops: NoOps::Keep,
+                name,
+            },
+        )?;
+        Ok(id.map_or_else(Node::none, |id| self.node(id)))
     }
 
     /// Adds a node, or nothing if that is refused or skipped.
     pub(crate) fn insert(
         &self,
-        params: NodeParams,
+        prepared: Prepared,
         addition: Addition<'_>,
     ) -> Result<Option<NodeId>> {
-        let Addition {
-            after,
-            site,
-            device,
-            no_ops,
-            name,
-        } = addition;
-        let parts = Parts::of(&params, self)?;
-        let is_explicitly_empty = matches!(params.kind(), OpKind::Empty | OpKind::Child);
-        let mut node = params.into_node(site, || {
-            device.cloned().map_or_else(|| self.default_device(), Ok)
-        })?;
-        if no_ops == NoOps::Skip
-            && node.op.is_no_op()
-            && node.bindings.is_empty()
-            && !is_explicitly_empty
-        {
+        let (
+            Prepared {
+                mut node,
+                start,
+                parts,
+            },
+            Addition {
+                after,
+                no_ops,
+                name,
+            },
+        ) = (prepared, addition);
+        // A child is still an empty node here.
+        let is_idle =
+            node.op.is_no_op() && node.op.kind() != OpKind::Empty && node.bindings.is_empty();
+        if no_ops == NoOps::Skip && is_idle {
             return Ok(None);
         }
+        let mut state = self.lock()?;
+        let (one, many);
+        let edges: &[ir::Edge] = if let [from] = *after {
+            one = [state.edge_from(from, start)?];
+            &one
+        } else {
+            many = state.edges_from(after, start)?;
+            &many
+        };
         if let Some(name) = name {
+            state.extras.check_free(self.body, name)?;
             Arc::make_mut(&mut node).label = Some(name.into());
         }
-
-        let mut state = self.lock()?;
-        let start = if let Parts::Kernel { start } = parts {
-            start
-        } else {
-            EdgeKind::Full
+        let id = match &parts {
+            Parts::None => {
+                verify::placement(&state.ir, self.body, &node.op)
+                    .map_err(|problem| problem.at(node.name(None)))?;
+                state.ir.add(self.body, node, edges)
+            }
+            parts => state.add_with_bodies(self.body, Arc::unwrap_or_clone(node), edges, parts)?,
         };
-        let edges = state.edges_from(after, start)?;
-        name.map_or(Ok(()), |name| state.extras.check_free(self.body, name))?;
-        if matches!(parts, Parts::Child(_)) {
-            // Stands in for the body that is made once the node is admitted.
-            Arc::make_mut(&mut node).op = Op::Child(self.body);
-        }
-        state.admit(self.body, &node, &parts)?;
-        if !matches!(parts, Parts::None | Parts::Kernel { .. }) {
-            state.give_bodies(&mut Arc::make_mut(&mut node).op, &parts);
-        }
-        state.device = state.device.or_else(|| node.op.device());
-        let id = state.ir.add(self.body, node, &edges);
-
-        if let Parts::Child(child) = &parts {
-            let body = state.ir[id].op.bodies()[0];
-            // What is removed is still held by the snapshot, so nothing is destroyed under the lock.
-            state
-                .fill_child(body, child)
-                .inspect_err(|_| drop(state.remove(id)))?;
+        if state.device.is_none() {
+            state.device = state.ir[id].op.device();
         }
         name.inspect(|name| state.extras.set_name(self.body, name, id));
         drop(state);

@@ -21,7 +21,7 @@ use crate::Device;
 use crate::error::{Error, Result, not_blank};
 
 pub use edges::Edge;
-pub(crate) use insert::{Addition, NoOps};
+pub(crate) use insert::{Addition, NoOps, Prepared};
 pub use inspect::{GraphSnapshot, Statistics};
 use named::Extras;
 pub use node::Node;
@@ -238,6 +238,7 @@ impl Graph {
         drop(contents);
     }
 
+    #[inline]
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.shared.state.lock();
         if state.disposed || !state.ir.has_body(self.body) {

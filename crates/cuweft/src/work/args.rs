@@ -16,7 +16,7 @@ use crate::{Buffer, Condition, Param, View, ViewParam};
 pub(crate) enum Link {
     Address(AnyView),
     Length {
-        source: Box<ir::ViewSource>,
+        source: std::sync::Arc<ir::ViewSource>,
         element_bytes: u64,
     },
     Parameter(ir::Parameter),
@@ -190,7 +190,7 @@ impl<T: Pod> View<T> {
     pub fn span(&self) -> Arg {
         let mut links = smallvec![(0, Link::Address(self.any.clone()))];
         if let Some(source) = &self.any.source {
-            let source = Box::new(ir::ViewSource::clone(source));
+            let source = source.clone();
             SmallVec::push(
                 &mut links,
                 (

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuweft_ir::verify::Problem;
+use cuweft_ir::verify::{Invalid, Problem};
 use cuweft_ir::{self as ir, Binding, EdgeKind, Op, Reference, Target};
 
 use super::args::Link;
@@ -184,7 +184,7 @@ impl KernelCall {
                 } => Some((
                     at,
                     Link::Length {
-                        source: Box::new(source),
+                        source,
                         element_bytes,
                     },
                 )),
@@ -203,12 +203,17 @@ impl KernelCall {
         self.start
     }
 
-    /// It as a node added at `site`.
-    pub(super) fn into_node(mut self, site: Site) -> Result<Arc<ir::Node>, Problem> {
+    /// It as a checked node added at `site`.
+    #[inline]
+    pub(crate) fn into_node(mut self, site: Site) -> Result<Arc<ir::Node>, Invalid> {
         if !std::ptr::eq(self.node.site, site) {
             Arc::make_mut(&mut self.node).site = site;
         }
-        self.mistake.map_or(Ok(self.node), |mistake| Err(*mistake))
+        let checked = self
+            .mistake
+            .map_or_else(|| super::check(&self.node.op), |mistake| Err(*mistake));
+        checked.map_err(|problem| problem.at(self.node.name(None)))?;
+        Ok(self.node)
     }
 
     /// The call that a kernel node makes.

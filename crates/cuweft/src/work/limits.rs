@@ -11,7 +11,9 @@ pub(crate) fn check(op: &Op) -> Result<(), Problem> {
     match op {
         // Looking the device up takes a lock, and only these launches can pass its limits.
         Op::Kernel(launch)
-            if launch.shape.shared_bytes > 0 || launch.attributes != ir::Attributes::default() =>
+            if launch.shape.shared_bytes > 0
+                || launch.attributes.cluster.is_some()
+                || launch.attributes.cooperative =>
         {
             let device = Device::of(launch.kernel.device());
             verify::launch_limits(launch, device.info())?;

@@ -31,7 +31,7 @@ pub(crate) type Site = &'static std::panic::Location<'static>;
 /// Collects the bindings of an op while its views are handed over in the IR's order.
 #[derive(Default)]
 struct Binder {
-    bindings: Vec<Binding>,
+    bindings: ir::Bindings,
     views: usize,
 }
 
@@ -39,24 +39,17 @@ impl Binder {
     #[inline]
     fn view(&mut self, view: &AnyView) -> ir::View {
         if let Some(source) = &view.source {
-            let (index, source) = (self.views, ir::ViewSource::clone(source));
-            self.bind(Binding::View { index, source });
+            let (index, source) = (self.views, Arc::clone(source));
+            self.bindings.push(Binding::View { index, source });
         }
         self.views += 1;
         view.ir.clone()
-    }
-
-    fn bind(&mut self, binding: Binding) {
-        // Most nodes have one binding at most, and a graph keeps any spare room.
-        self.bindings
-            .reserve_exact(usize::from(self.bindings.is_empty()));
-        self.bindings.push(binding);
     }
 }
 
 /// The reverse of [`Binder`]: gives each view of a node, in the IR's order, its source back.
 struct Unbinder<'a> {
-    sources: FxHashMap<usize, &'a ir::ViewSource>,
+    sources: FxHashMap<usize, &'a Arc<ir::ViewSource>>,
     views: usize,
 }
 
@@ -76,7 +69,7 @@ impl<'a> Unbinder<'a> {
         let source = self
             .sources
             .get(&self.views)
-            .map(|&source| Arc::new(source.clone()));
+            .map(|&source| Arc::clone(source));
         self.views += 1;
         AnyView {
             ir: view.clone(),

@@ -57,7 +57,7 @@ impl Type {
 
 impl<'a> Packer<'a> {
     #[inline]
-    pub(super) fn new(launch: &'a mut ir::Launch, bindings: Vec<Binding>) -> Self {
+    pub(super) fn new(launch: &'a mut ir::Launch, bindings: ir::Bindings) -> Self {
         Self {
             launch,
             given: 0,
@@ -135,14 +135,14 @@ impl<'a> Packer<'a> {
                 source,
                 element_bytes,
             } => {
-                let (source, element_bytes) = (ir::ViewSource::clone(source), *element_bytes);
-                self.binder.bind(Binding::Length {
+                let (source, element_bytes) = (source.clone(), *element_bytes);
+                self.binder.bindings.push(Binding::Length {
                     at,
                     source,
                     element_bytes,
                 });
             }
-            Link::Parameter(parameter) => self.binder.bind(Binding::Bytes {
+            Link::Parameter(parameter) => self.binder.bindings.push(Binding::Bytes {
                 at,
                 parameter: parameter.clone(),
             }),
@@ -181,7 +181,18 @@ impl<T: NoUninit> KernelArg for T {
 
 impl KernelArg for Arg {}
 impl KernelArg for &Condition {}
-impl<T: Pod> KernelArg for &Param<T> {}
+
+impl<T: Pod> KernelArg for &Param<T> {
+    #[inline]
+    fn pack(self, packer: &mut Packer<'_>) {
+        if let Some(at) = packer.place(bytemuck::bytes_of(&self.default), Type::of::<T>()) {
+            packer.binder.bindings.push(Binding::Bytes {
+                at,
+                parameter: self.ir.clone(),
+            });
+        }
+    }
+}
 
 macro_rules! views {
     ($($view:ty),*) => {$(

@@ -167,23 +167,17 @@ impl NodeParams {
         site: Site,
         device: impl FnOnce() -> Result<Device>,
     ) -> Result<Arc<ir::Node>> {
-        let kind = self.kind();
-        let node = self
-            .into_unchecked_node(site, device)
-            .map_err(|error| match error {
-                Error::Rule(problem) => problem
-                    .at(NodeName {
-                        id: None,
-                        kind,
-                        kernel: None,
-                        label: None,
-                        site,
-                    })
-                    .into(),
-                other => other,
-            })?;
-        check(&node.op).map_err(|problem| problem.at(node.name(None)))?;
-        Ok(node)
+        let name = NodeName {
+            id: None,
+            kind: self.kind(),
+            kernel: None,
+            label: None,
+            site,
+        };
+        self.lay_out(site, device).map_err(|error| match error {
+            Error::Rule(problem) => problem.at(name).into(),
+            other => other,
+        })
     }
 
     /// The node that takes the place of `old`, with its label, state and bodies. A child's new
@@ -224,11 +218,7 @@ impl NodeParams {
         })
     }
 
-    fn into_unchecked_node(
-        self,
-        site: Site,
-        device: impl FnOnce() -> Result<Device>,
-    ) -> Result<Arc<ir::Node>> {
+    fn lay_out(self, site: Site, device: impl FnOnce() -> Result<Device>) -> Result<Arc<ir::Node>> {
         let mut binder = Binder::default();
         let values = |list: Vec<(Semaphore, u64)>| {
             (list
@@ -251,7 +241,7 @@ impl NodeParams {
                             "a fill's element must be plain data or a parameter".into(),
                         ));
                     };
-                    binder.bind(Binding::Bytes { at, parameter });
+                    binder.bindings.push(Binding::Bytes { at, parameter });
                 }
                 Op::Fill(ir::Fill {
                     to: binder.view(&to.any),
@@ -292,6 +282,7 @@ impl NodeParams {
             ),
             Self::Foreign(foreign) => Op::Foreign(foreign),
         };
+        check(&op)?;
         Ok(Arc::new(ir::Node {
             bindings: binder.bindings,
             ..ir::Node::at(op, site)

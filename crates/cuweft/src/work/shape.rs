@@ -45,11 +45,12 @@ impl From<[u32; 3]> for Dims {
 pub struct Shape {
     pub(super) ir: ir::Shape,
     pub(super) attributes: ir::Attributes,
-    pub(super) bindings: Vec<Binding>,
+    pub(super) bindings: ir::Bindings,
     pub(super) start: EdgeKind,
 }
 
 impl From<&Shape> for Shape {
+    #[inline]
     fn from(shape: &Shape) -> Self {
         shape.clone()
     }
@@ -58,7 +59,7 @@ impl From<&Shape> for Shape {
 impl Shape {
     /// A grid of blocks of threads.
     pub fn new(grid: impl Into<Dims>, block: impl Into<Dims>) -> Self {
-        let mut bindings = Vec::new();
+        let mut bindings = ir::Bindings::new();
         let mut sides = |Dims(counts), bind: fn(usize, ir::Count) -> Binding| {
             std::array::from_fn(|axis| {
                 follow(&counts[axis], &mut bindings, |count| bind(axis, count))
@@ -170,9 +171,10 @@ impl Shape {
 }
 
 /// The count's default, with a binding added if it follows a parameter.
+#[inline]
 fn follow(
     Count(count): &Count,
-    bindings: &mut Vec<Binding>,
+    bindings: &mut ir::Bindings,
     bind: impl FnOnce(ir::Count) -> Binding,
 ) -> u32 {
     if count.parameter().is_some() {
