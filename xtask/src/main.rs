@@ -60,6 +60,8 @@ enum CorpusStep {
     Run,
     /// Repeat those launches on the CPU and on a GPU of compute capability 9.0
     Compare,
+    /// Merge those launches, and chains of elementwise kernels, and compare with level none
+    Optimize,
 }
 
 fn main() -> anyhow::Result<()> {

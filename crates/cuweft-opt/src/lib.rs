@@ -30,7 +30,7 @@ pub use races::check_races;
 use survey::kernels::Call;
 
 /// The devices that a plan is made for.
-pub trait Devices {
+pub trait Devices: Sync {
     /// The device that the graph is instantiated on.
     fn main(&self) -> DeviceId;
 

@@ -139,6 +139,19 @@ impl Signature {
         stream: &Stream,
         seed: u64,
     ) -> cuweft::Result<[Vec<u64>; 2]> {
+        let guess = self.push(kernel, stream, seed)?;
+        stream.synchronize()?;
+        let after = guess.read()?;
+        Ok([guess.before, after])
+    }
+
+    /// Adds the launch that `seed` decides, on buffers of its own.
+    pub(super) fn push(
+        &self,
+        kernel: &Kernel,
+        stream: &Stream,
+        seed: u64,
+    ) -> cuweft::Result<Guess> {
         let mut rng = Rng::with_seed(seed);
         let mut guess = Guess {
             common: SIZES[rng.usize(4..SIZES.len())],
@@ -168,17 +181,11 @@ impl Signature {
                 args,
             )
         }?;
-        stream.synchronize()?;
-        let after = guess
-            .buffers
-            .iter()
-            .map(|buffer| buffer.read())
-            .collect::<cuweft::Result<Vec<_>>>()?;
-        Ok([guess.before, after.concat()])
+        Ok(guess)
     }
 }
 
-struct Guess {
+pub(super) struct Guess {
     rng: Rng,
     /// Sizes are often equal, so most take this value.
     common: u64,
@@ -187,6 +194,11 @@ struct Guess {
 }
 
 impl Guess {
+    pub(super) fn read(&self) -> cuweft::Result<Vec<u64>> {
+        let contents = self.buffers.iter().map(|buffer| buffer.read());
+        Ok(contents.collect::<cuweft::Result<Vec<_>>>()?.concat())
+    }
+
     fn argument(&mut self, usage: &Usage, device: &Device) -> cuweft::Result<Arg> {
         if usage.is_pointer || usage.escapes && usage.bytes == 8 && self.rng.bool() {
             let words = self.contents(usage.element.unwrap_or(Type::B32));

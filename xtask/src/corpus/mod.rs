@@ -5,6 +5,7 @@
 mod build;
 mod compare;
 mod inputs;
+mod optimize;
 mod run;
 
 use std::fs;
@@ -39,6 +40,7 @@ pub(crate) fn run(options: &CorpusOptions) -> Result<()> {
         Step::Print => each(build::print_back),
         Step::Run => each(run::search),
         Step::Compare => each(compare::with_gpu),
+        Step::Optimize => each(optimize::twins).and(report(optimize::chains(folder)?)),
     }
 }
 

@@ -2,11 +2,15 @@
 
 use cuweft_ir::{Attributes, Kernel, Launch, Shape, Target};
 use cuweft_ptx::compose::{Gathering, Recipe, Step};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::Builder;
 use super::lanes::Lowering;
 use super::prefetch::prefetches;
-use super::record::{Placed, Record};
+use super::record::Record;
+use crate::Devices;
+use crate::cost::Machine;
 use crate::passes::coarsen;
 use crate::schedule::{Scope, Stage, Task};
 
@@ -22,12 +26,91 @@ struct Draft {
     scope: Scope,
 }
 
+/// A launch that lacks only its kernel.
+pub(super) struct Pending {
+    /// Its place among the [`Recipes`].
+    pub recipe: usize,
+    pub record: Record,
+    threads: u32,
+    blocks: Result<u32, u32>,
+    scope: Scope,
+}
+
+impl Pending {
+    pub(super) fn launch(
+        self,
+        kernel: &Kernel,
+        devices: &dyn Devices,
+        machine: &Machine,
+    ) -> Result<Launch, String> {
+        let Self {
+            record,
+            threads,
+            blocks,
+            scope,
+            ..
+        } = self;
+        let resident = devices.blocks_per_multiprocessor(kernel, threads, 0);
+        if resident < scope.resident() {
+            return Err(format!(
+                "only {resident} blocks of {threads} threads fit on a multiprocessor"
+            ));
+        }
+        let grid = [
+            blocks.unwrap_or_else(|most| most.min(resident * machine.multiprocessors)),
+            1,
+            1,
+        ];
+        Ok(Launch {
+            kernel: kernel.clone(),
+            shape: Shape {
+                grid,
+                block: [threads, 1, 1],
+                shared_bytes: 0,
+            },
+            attributes: Attributes {
+                cluster: (scope == Scope::Cluster).then_some(grid),
+                cooperative: matches!(scope, Scope::Grid(_)),
+                ..Attributes::default()
+            },
+            arguments: record.bytes.into(),
+            references: record.references.into(),
+        })
+    }
+}
+
+/// The distinct kernels of a plan, each with its place in the order of first use and its name.
+#[derive(Default)]
+pub(super) struct Recipes(FxHashMap<Recipe, (usize, String)>);
+
+impl Recipes {
+    /// Compiles them on as many threads as there are cores.
+    pub(super) fn compile(&self, devices: &dyn Devices) -> Vec<Result<Kernel, String>> {
+        let waiting = Mutex::new(self.0.iter());
+        let kernels = Mutex::new(vec![Err(String::new()); self.0.len()]);
+        let work = || {
+            for (recipe, (place, name)) in std::iter::from_fn(|| waiting.lock().next()) {
+                let kernel = devices.compile(devices.main(), name, &recipe.ptx(name));
+                kernels.lock()[*place] = kernel;
+            }
+        };
+        std::thread::scope(|scope| {
+            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+            let helpers = if self.0.len() > 1 {
+                self.0.len().min(cores()) - 1
+            } else {
+                0
+            };
+            // A helper that cannot be started leaves its share to the others.
+            (0..helpers).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
+            work();
+        });
+        kernels.into_inner()
+    }
+}
+
 impl Builder<'_> {
-    pub(super) fn generate(
-        &mut self,
-        task: &Task,
-        is_early: bool,
-    ) -> (Result<Launch, String>, Vec<Placed>) {
+    pub(super) fn generate(&mut self, task: &Task, is_early: bool) -> Pending {
         let Draft {
             steps,
             mut record,
@@ -67,37 +150,24 @@ impl Builder<'_> {
             early,
             steps,
         };
-        let launch = self.compile(recipe, &record).and_then(|kernel| {
-            let resident = self.devices.blocks_per_multiprocessor(&kernel, threads, 0);
-            if resident < scope.resident() {
-                return Err(format!(
-                    "only {resident} blocks of {threads} threads fit on a multiprocessor"
-                ));
-            }
-            let grid = [
-                blocks.unwrap_or_else(|most| {
-                    most.min(resident * self.survey.machine.multiprocessors)
-                }),
-                1,
-                1,
-            ];
-            Ok(Launch {
-                kernel,
-                shape: Shape {
-                    grid,
-                    block: [threads, 1, 1],
-                    shared_bytes: 0,
-                },
-                attributes: Attributes {
-                    cluster: (scope == Scope::Cluster).then_some(grid),
-                    cooperative: matches!(scope, Scope::Grid(_)),
-                    ..Attributes::default()
-                },
-                arguments: record.bytes.into(),
-                references: record.references.into(),
-            })
-        });
-        (launch, record.members)
+        let names = record
+            .members
+            .iter()
+            .map(|member| self.survey.unit(member.0).code().call.known.name.as_str());
+        let next = self.recipes.0.len();
+        let recipe = self
+            .recipes
+            .0
+            .entry(recipe)
+            .or_insert_with(|| (next, name(names)))
+            .0;
+        Pending {
+            recipe,
+            record,
+            threads,
+            blocks,
+            scope,
+        }
     }
 
     fn draft_stage(&self, stage: &Stage, is_early: bool) -> Draft {
@@ -148,20 +218,6 @@ impl Builder<'_> {
             blocks: Ok(blocks),
             scope: if blocks == 1 { Scope::Block } else { scope },
         }
-    }
-
-    fn compile(&mut self, recipe: Recipe, record: &Record) -> Result<Kernel, String> {
-        let (survey, devices) = (self.survey, self.devices);
-        let load = |recipe: &Recipe| {
-            let name = name(
-                record
-                    .members
-                    .iter()
-                    .map(|member| survey.unit(member.0).code().call.known.name.as_str()),
-            );
-            devices.compile(survey.machine.device, &name, &recipe.ptx(&name))
-        };
-        self.kernels.entry(recipe).or_insert_with_key(load).clone()
     }
 }
 

@@ -70,6 +70,7 @@ impl Lowering<'_> {
                 team: stage.team,
                 teams,
                 supply,
+                backwards: stage.backwards,
                 shared_bytes,
                 prologue,
                 families,

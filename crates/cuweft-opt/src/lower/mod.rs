@@ -8,15 +8,15 @@ pub(crate) mod resident;
 
 use std::sync::Arc;
 
-use cuweft_ir::{BodyId, Buffer, Edge, Fill, Graph, Kernel, Node, NodeId, Op};
-use cuweft_ptx::compose::{Place, Recipe};
-use rustc_hash::FxHashMap;
+use cuweft_ir::{BodyId, Buffer, Edge, Fill, Graph, Node, NodeId, Op};
+use cuweft_ptx::compose::Place;
 
 use crate::Devices;
 use crate::passes::arena::Placement;
 use crate::passes::overlap::overlap;
 use crate::schedule::{Schedule, Task};
 use crate::survey::{Role, Survey};
+use kernel::{Pending, Recipes};
 use lanes::Flags;
 
 /// Where a written node went.
@@ -27,9 +27,6 @@ pub(crate) struct Destination {
     pub places: Option<Vec<Place>>,
 }
 
-/// A written node, with the [places](Destination::places) of its parameters.
-type Origin = (NodeId, Option<Vec<Place>>);
-
 pub(crate) struct Lowered {
     pub graph: Graph,
     pub destinations: Vec<Option<Destination>>,
@@ -39,11 +36,13 @@ pub(crate) struct Lowered {
 
 struct Builder<'a> {
     survey: &'a Survey<'a>,
-    devices: &'a dyn Devices,
+
     placement: &'a mut Placement,
     flags: Flags,
     prefetches: bool,
-    kernels: FxHashMap<Recipe, Result<Kernel, String>>,
+    recipes: Recipes,
+    /// The planned nodes that wait for their kernels, each with the written nodes whose work it does.
+    pending: Vec<(NodeId, Pending, Vec<NodeId>)>,
     /// The last of the nodes that come before all others.
     prelude: Option<NodeId>,
     lowered: Lowered,
@@ -59,11 +58,11 @@ pub(crate) fn lower(
     graph.attachments.clone_from(&survey.written.attachments);
     let mut builder = Builder {
         survey,
-        devices,
         placement,
         flags: Flags::default(),
         prefetches: prefetch::outgrows_cache(survey),
-        kernels: FxHashMap::default(),
+        recipes: Recipes::default(),
+        pending: Vec::new(),
         prelude: None,
         lowered: Lowered {
             graph,
@@ -79,6 +78,14 @@ pub(crate) fn lower(
             .prelude
             .into_iter()
             .for_each(|last| builder.lowered.graph.add_edge(Edge::full(last), root));
+    }
+    let kernels = builder.recipes.compile(devices);
+    for (id, pending, origins) in builder.pending {
+        let kernel = kernels[pending.recipe].as_ref().map_err(String::clone);
+        match kernel.and_then(|kernel| pending.launch(kernel, devices, &survey.machine)) {
+            Ok(launch) => builder.lowered.graph.node_mut(id).op = Op::Kernel(launch),
+            Err(error) => builder.lowered.refusals.push((origins, error)),
+        }
     }
     builder.lowered
 }
@@ -147,66 +154,75 @@ impl Builder<'_> {
         let early = overlap(schedule, self.survey);
         let (mut ids, mut roots) = (Vec::new(), Vec::new());
         for (item, is_early) in schedule.items.iter_mut().zip(early) {
-            let (node, members) = self.node(&mut item.task, is_early);
             let inputs: Vec<_> = item.inputs.iter().map(|input| input.edge(&ids)).collect();
-            let id = self.lowered.graph.add(planned, node, &inputs);
-            for (member, places) in members {
-                self.lowered.destinations[member.index()] = Some(Destination {
-                    planned: id,
-                    places,
-                });
-            }
+            let id = self.add(&mut item.task, is_early, planned, &inputs);
             roots.extend(inputs.is_empty().then_some(id));
             ids.push(id);
         }
         roots
     }
 
-    /// The planned node, and the written ones whose work it does.
-    fn node(&mut self, task: &mut Task, is_early: bool) -> (Arc<Node>, Vec<Origin>) {
+    fn add(&mut self, task: &mut Task, is_early: bool, body: BodyId, inputs: &[Edge]) -> NodeId {
         let written = self.survey.written;
         if let Some(only) = self.unchanged(task, is_early) {
             *task = Task::Kept(only);
         }
-        match task {
-            Task::Kept(id) => (Arc::clone(written.shared(*id)), vec![(*id, None)]),
-            Task::Join => (Arc::new(Node::new(Op::Empty)), Vec::new()),
+        let (origin, node) = match task {
+            Task::Kept(id) => (*id, Arc::clone(written.shared(*id))),
             Task::Conditional(id, bodies) => {
                 let mut node = written[*id].clone();
                 for (inner, body) in bodies.iter_mut().zip(node.op.bodies_mut()) {
                     let planned = self.lowered.graph.add_body();
                     self.body(inner, std::mem::replace(body, planned), planned);
                 }
-                (Arc::new(node), vec![(*id, None)])
+                (*id, Arc::new(node))
             }
+            Task::Join => return self.lowered.graph.add(body, Node::new(Op::Empty), inputs),
             Task::Stage(_) | Task::Resident(..) => {
-                let (launch, members) = self.generate(task, is_early);
-                let mut origins: Vec<_> = members
-                    .into_iter()
-                    .map(|(id, places)| (id, Some(places)))
-                    .collect();
-                origins.extend(
-                    task.conditionals()
-                        .into_iter()
-                        .map(|id| (id, Some(Vec::new()))),
-                );
-                let op = launch.map(Op::Kernel).unwrap_or_else(|error| {
-                    self.lowered
-                        .refusals
-                        .push((origins.iter().map(|origin| origin.0).collect(), error));
-                    Op::Empty
-                });
-                let first = &written[origins[0].0];
-                let label = first.label.clone().filter(|_| origins.len() == 1);
-                (
-                    Arc::new(Node {
-                        label,
-                        ..Node::at(op, first.site)
-                    }),
-                    origins,
-                )
+                return self.add_generated(task, is_early, body, inputs);
             }
+        };
+        let planned = self.lowered.graph.add(body, node, inputs);
+        self.lowered.destinations[origin.index()] = Some(Destination {
+            planned,
+            places: None,
+        });
+        planned
+    }
+
+    /// The node is empty until its kernel has been compiled.
+    fn add_generated(
+        &mut self,
+        task: &Task,
+        is_early: bool,
+        body: BodyId,
+        inputs: &[Edge],
+    ) -> NodeId {
+        let mut pending = self.generate(task, is_early);
+        let mut members = std::mem::take(&mut pending.record.members);
+        members.extend(task.conditionals().into_iter().map(|id| (id, Vec::new())));
+        let first = &self.survey.written[members[0].0];
+        let label = first.label.clone().filter(|_| members.len() == 1);
+        let planned = self.lowered.graph.add(
+            body,
+            Node {
+                label,
+                ..Node::at(Op::Empty, first.site)
+            },
+            inputs,
+        );
+        self.pending.push((
+            planned,
+            pending,
+            members.iter().map(|member| member.0).collect(),
+        ));
+        for (id, places) in members {
+            self.lowered.destinations[id.index()] = Some(Destination {
+                planned,
+                places: Some(places),
+            });
         }
+        planned
     }
 
     /// The one unit of a stage that no pass has changed.

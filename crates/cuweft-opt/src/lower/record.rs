@@ -6,14 +6,12 @@ use cuweft_ptx::compose::{Place, Records};
 /// What a pointer to an elided temporary holds: aligned, not null, and never followed.
 pub(crate) const NO_ADDRESS: [u8; 8] = 256u64.to_le_bytes();
 
-/// A member, with the place of each of its parameters.
-pub(crate) type Placed = (NodeId, Vec<Place>);
-
 #[derive(Default)]
 pub(crate) struct Record {
     pub bytes: Vec<u8>,
     pub references: Vec<Reference>,
-    pub members: Vec<Placed>,
+    /// The place of each parameter of each member.
+    pub members: Vec<(NodeId, Vec<Place>)>,
     alignment: usize,
 }
 

@@ -6,10 +6,11 @@ use cuweft_ptx::compose::Home;
 use cuweft_ptx::footprint::{Access, Pattern, Use};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::copies::address_bits;
 use super::fuse::SHARED_ALIGNMENT;
 use super::seating::{Reach, Seated};
 use crate::schedule::{Lane, Member, Size, Treatment};
-use crate::survey::unit::{StoreId, Touch};
+use crate::survey::unit::{StoreId, Touch, contains};
 use crate::survey::{Store, Survey};
 
 /// The most shared memory that a team or a prologue gives to stand for global memory.
@@ -58,11 +59,7 @@ pub(crate) fn visits<'a, 'b>(
 }
 
 /// Whether a temporary holds nothing, on entry to these nodes, that anything could have put there.
-pub(crate) fn starts_undefined(
-    store: &Store,
-    nodes: &FxHashSet<NodeId>,
-    survey: &Survey<'_>,
-) -> bool {
+fn starts_undefined(store: &Store, nodes: &FxHashSet<NodeId>, survey: &Survey<'_>) -> bool {
     let is_here = |writer: &NodeId| {
         nodes.contains(writer) && store.home == Some(survey.written.body_of(*writer))
     };
@@ -250,21 +247,57 @@ impl Registers<'_> {
     }
 }
 
-/// Moves to shared memory the temporaries that live and die in the lane, and still reach memory.
+/// Whether shared memory can stand for the bytes that `visits` use: all that is read there, one of
+/// the `producers` wrote first.
+pub(crate) fn is_self_contained(
+    store: &Store,
+    visits: &[Visit<'_>],
+    producers: &FxHashSet<NodeId>,
+    survey: &Survey<'_>,
+) -> bool {
+    let alignment = u64::from(SHARED_ALIGNMENT);
+    let is_aligned = store
+        .buffer
+        .as_ref()
+        .is_some_and(|buffer| address_bits(&buffer.whole()).is_multiple_of(alignment));
+    let is_covered = |load: &Visit<'_>| {
+        visits.iter().any(|earlier| {
+            let fills = earlier.touch.writes()
+                && earlier
+                    .seated
+                    .pattern
+                    .as_ref()
+                    .is_some_and(Pattern::fills_extent);
+            let is_before =
+                !producers.contains(&load.node) || survey.precedes(earlier.node, load.node);
+            fills && contains(&earlier.touch.range, &load.touch.range) && is_before
+        })
+    };
+    let is_undefined = starts_undefined(store, producers, survey);
+    let is_served = |visit: &Visit<'_>| match visit.touch.usage {
+        Use::Read => is_undefined || is_covered(visit),
+        Use::Write => true,
+        Use::Update => false,
+    };
+    // A kernel that looks at its pointer may choose accesses that suit only that address.
+    !store.escapes
+        && is_aligned
+        && visits
+            .iter()
+            .all(|visit| visit.access.is_sole && is_served(visit))
+}
+
+/// Serves from shared memory the loads of what the same block stored, where no register does.
 fn keep_in_shared_memory(lane: &mut Lane, survey: &Survey<'_>) {
     let nodes = lane.members.iter().map(|member| member.node).collect();
     for (id, visits) in visits(lane.members.iter(), survey) {
         let store = &survey.stores[&id];
-        let treatment = |visit: &Visit<'_>| lane.members[visit.at.0].treatments[visit.at.1];
-        let is_plain = |visit: &Visit<'_>| {
-            visit.access.is_sole
-                && visit.touch.usage != Use::Update
-                && treatment(visit) == Treatment::Memory
+        let is_untreated = |visit: &Visit<'_>| {
+            lane.members[visit.at.0].treatments[visit.at.1] == Treatment::Memory
         };
-        if starts_undefined(store, &nodes, survey)
-            && store.readers.iter().all(|reader| nodes.contains(reader))
-            && visits.iter().all(is_plain)
+        if visits.iter().all(is_untreated)
             && visits.iter().any(|visit| visit.touch.reads())
+            && is_self_contained(store, &visits, &nodes, survey)
             && let Some((start, bytes, per_block)) = window(&visits, lane.blocks)
             && u64::from(lane.home_bytes) + bytes <= MAX_HOME_BYTES / 4
             && let size = (lane.size
@@ -275,12 +308,15 @@ fn keep_in_shared_memory(lane: &mut Lane, survey: &Survey<'_>) {
             && size.excess(survey).is_none()
             && let Some(offsets) = home_offsets(&visits, start, lane.home_bytes)
         {
+            let is_read_elsewhere =
+                !store.is_private() || store.readers.iter().any(|reader| !nodes.contains(reader));
             for (visit, offset) in visits.iter().zip(offsets) {
-                let home = Home::Team { offset, per_block };
-                lane.members[visit.at.0].treatments[visit.at.1] = Treatment::Shared {
-                    home,
-                    publish: false,
-                };
+                let (home, publish) = (
+                    Home::Team { offset, per_block },
+                    visit.touch.writes() && is_read_elsewhere,
+                );
+                lane.members[visit.at.0].treatments[visit.at.1] =
+                    Treatment::Shared { home, publish };
             }
             (lane.size, lane.home_bytes) = (size, lane.home_bytes + bytes as u32);
         }

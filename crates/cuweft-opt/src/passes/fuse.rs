@@ -155,7 +155,7 @@ fn lane_of(unit: &Unit<'_>, survey: &Survey<'_>) -> Lane {
         demand,
         size: Size {
             members: 1,
-            lines: code.length(),
+            lines: traced.footprint.length,
             // With room for padding, and for the number of its threads.
             argument_bytes: code
                 .parameters()
@@ -309,7 +309,7 @@ impl Fuser<'_> {
                     return Err((
                         Some(entry.node),
                         Apart::Crosses {
-                            store: touch.store,
+                            buffer: self.survey.stores[&touch.store].buffer.clone(),
                             is_exact,
                         },
                     ));

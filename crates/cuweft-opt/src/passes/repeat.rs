@@ -1,19 +1,17 @@
 //! Absorb, for a cheap one-block producer: every block of the next stage repeats it, and keeps the
 //! results in its own shared memory. The first block also stores those that are read elsewhere.
 
-use cuweft_ir::NodeId;
 use cuweft_ptx::compose::{Home, Seat};
-use cuweft_ptx::footprint::Use;
+
 use rustc_hash::FxHashSet;
 
-use super::copies::address_bits;
-use super::forward::{MAX_HOME_BYTES, Visit, home_offsets, starts_undefined, visits, window};
-use super::fuse::SHARED_ALIGNMENT;
+use super::forward::{MAX_HOME_BYTES, Visit, home_offsets, is_self_contained, visits, window};
+
 use super::seating::Reach;
 use crate::cost;
 use crate::schedule::{Item, Lane, MAX_THREADS, Member, Size, Stage, Task, Treatment, continues};
-use crate::survey::unit::contains;
-use crate::survey::{MAX_SHARED_BYTES, Store, Survey};
+
+use crate::survey::{MAX_SHARED_BYTES, Survey};
 
 /// The most that every block may read again, and the longest that it may take.
 const MAX_BYTES: f32 = 48e3;
@@ -112,7 +110,15 @@ impl Repetition {
                         .readers
                         .iter()
                         .any(|reader| !everyone.contains(reader));
-                is_self_contained(store, &visits, &producers, survey).then_some(())?;
+                // Where threads compete for a byte, each block might see another winner.
+                let is_contested = |visit: &Visit<'_>| {
+                    visit.touch.writes() && visit.seated.reach(&visit.seated) != Reach::Thread
+                };
+                if visits.iter().any(is_contested)
+                    || !is_self_contained(store, &visits, &producers, survey)
+                {
+                    return None;
+                }
                 repetition.give_home(&visits, is_read_elsewhere)?;
             }
         }
@@ -224,40 +230,4 @@ fn is_worthwhile(written: &Lane, lane: &Lane, consumer: &Stage, survey: &Survey<
         && lane.demand.bytes <= MAX_BYTES
         && lane.time(machine) <= MAX_TIME;
     is_near && is_steady && is_cheap && added < cost::EARLY_EDGE * 0.75
-}
-
-/// Whether shared memory can stand for the bytes: all that is read there, the producer wrote first.
-fn is_self_contained(
-    store: &Store,
-    visits: &[Visit<'_>],
-    producers: &FxHashSet<NodeId>,
-    survey: &Survey<'_>,
-) -> bool {
-    let is_aligned = store.buffer.as_ref().is_some_and(|buffer| {
-        address_bits(&buffer.whole()).is_multiple_of(SHARED_ALIGNMENT.into())
-    });
-    let is_covered = |load: &Visit<'_>| {
-        visits.iter().any(|earlier| {
-            let fills = earlier.touch.writes()
-                && earlier
-                    .seated
-                    .pattern
-                    .as_ref()
-                    .is_some_and(|pattern| pattern.fills_extent());
-            let is_before = !producers.contains(&load.node)
-                || survey.position(earlier.node) < survey.position(load.node);
-            fills && is_before && contains(&earlier.touch.range, &load.touch.range)
-        })
-    };
-    let is_undefined = starts_undefined(store, producers, survey);
-    let is_served = |visit: &Visit<'_>| match visit.touch.usage {
-        Use::Read => is_undefined || is_covered(visit),
-        // Where threads compete for a byte, each block might see another winner.
-        Use::Write => visit.seated.reach(&visit.seated) == Reach::Thread,
-        Use::Update => false,
-    };
-    is_aligned
-        && visits
-            .iter()
-            .all(|visit| visit.access.is_sole && is_served(visit))
 }

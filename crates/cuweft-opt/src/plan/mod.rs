@@ -142,7 +142,7 @@ impl Plan {
         } = lowered;
         let holds = holds(survey, &planned, &destinations);
         let aliases = aliases(survey, &planned, &holds);
-        let report = Ok(Report::new(survey, &planned));
+        let report = Ok(Report::new(survey, &planned.schedule, planned.separations));
         let mut arenas = planned.placement.0;
         arenas.retain(|arena| !arena.offsets.is_empty());
         let mut addresses = Addresses::default();

@@ -1,22 +1,21 @@
 //! Says what was merged with what, and why the rest was left apart.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
-use cuweft_ir::{EdgeKind, Graph, NodeId, Op};
+use cuweft_ir::{Buffer, EdgeKind, Graph, NodeId, Op};
 
 use super::Plan;
-use crate::passes::Planned;
+
 use crate::schedule::{Lane, Schedule, Scope, Stage, Task, Treatment};
-use crate::survey::unit::StoreId;
+
 use crate::survey::{Role, Survey, Why};
 
 /// Why a unit did not join the lane of one that it depends on.
-#[derive(Clone, Copy)]
 pub(crate) enum Apart {
     Because(&'static str),
     /// Different blocks of the two may use the same bytes.
     Crosses {
-        store: StoreId,
+        buffer: Option<Buffer>,
         is_exact: bool,
     },
 }
@@ -38,15 +37,20 @@ struct Line {
 pub(super) struct Report {
     /// What each generated kernel holds, by one of its written nodes.
     kernels: Vec<(NodeId, Vec<Line>)>,
-    separations: Vec<(NodeId, NodeId, String)>,
+    separations: Vec<Separation>,
     as_written: Vec<(NodeId, Why)>,
     dead: Vec<NodeId>,
     temporaries: usize,
 }
 
 impl Report {
-    pub(super) fn new(survey: &Survey<'_>, planned: &Planned) -> Self {
+    pub(super) fn new(
+        survey: &Survey<'_>,
+        schedule: &Schedule,
+        separations: Vec<Separation>,
+    ) -> Self {
         let mut report = Self {
+            separations,
             temporaries: survey
                 .stores
                 .values()
@@ -54,7 +58,7 @@ impl Report {
                 .count(),
             ..Self::default()
         };
-        report.describe_kernels(&planned.schedule);
+        report.describe_kernels(schedule);
         for (id, _) in survey.written.nodes() {
             match &survey.roles[id.index()] {
                 Role::Wall(why) => report.as_written.push((id, why.clone())),
@@ -65,14 +69,6 @@ impl Report {
                 Role::Nothing => {}
             }
         }
-        let explained = |separation: &Separation| {
-            (
-                separation.node,
-                separation.from,
-                in_words(separation.why, survey),
-            )
-        };
-        report.separations = planned.separations.iter().map(explained).collect();
         report
     }
 
@@ -94,20 +90,34 @@ impl Report {
     }
 }
 
-fn in_words(why: Apart, survey: &Survey<'_>) -> String {
-    let (store, is_exact) = match why {
-        Apart::Because(reason) => return reason.to_owned(),
-        Apart::Crosses { store, is_exact } => (&survey.stores[&store], is_exact),
-    };
-    let name = store
-        .buffer
-        .as_ref()
-        .map_or("a condition".to_owned(), ToString::to_string);
-    match is_exact {
-        true => format!("one block may use bytes of {name} that another block of the other uses"),
-        false => format!(
-            "its place in {name} is not a linear function of the thread, or may change between launches"
-        ),
+impl fmt::Display for Apart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |buffer: &Option<Buffer>| {
+            buffer
+                .as_ref()
+                .map_or("a condition".to_owned(), ToString::to_string)
+        };
+        match self {
+            Self::Because(reason) => f.write_str(reason),
+            Self::Crosses {
+                buffer,
+                is_exact: true,
+            } => write!(
+                f,
+                "different blocks of the two may use the same bytes of {}",
+                name(buffer)
+            ),
+            Self::Crosses {
+                buffer,
+                is_exact: false,
+            } => {
+                write!(
+                    f,
+                    "one of them finds its place in {} from data, or from a parameter",
+                    name(buffer)
+                )
+            }
+        }
     }
 }
 
@@ -208,12 +218,7 @@ impl Plan {
         text
     }
 
-    fn write_report(
-        &self,
-        report: &Report,
-        written: &Graph,
-        text: &mut String,
-    ) -> std::fmt::Result {
+    fn write_report(&self, report: &Report, written: &Graph, text: &mut String) -> fmt::Result {
         let name = |id: &NodeId| short_name(written, *id);
         for (member, lines) in &report.kernels {
             self.write_heading(*member, text)?;
@@ -244,7 +249,9 @@ impl Plan {
                 report
                     .separations
                     .iter()
-                    .map(|(node, from, why)| format!("{} with {}: {why}", name(node), name(from)))
+                    .map(|Separation { node, from, why }| {
+                        format!("{} with {}: {why}", name(node), name(from))
+                    })
                     .collect(),
             ),
             (
@@ -279,7 +286,7 @@ impl Plan {
         }
     }
 
-    fn write_heading(&self, member: NodeId, text: &mut String) -> std::fmt::Result {
+    fn write_heading(&self, member: NodeId, text: &mut String) -> fmt::Result {
         let Some(&planned) = self.destinations(member).first() else {
             return Ok(());
         };

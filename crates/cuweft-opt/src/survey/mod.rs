@@ -141,6 +141,12 @@ impl<'a> Survey<'a> {
         self.written.order().position(id)
     }
 
+    /// Whether the written edges lead from one node of a body to another.
+    pub(crate) fn precedes(&self, earlier: NodeId, later: NodeId) -> bool {
+        self.position(earlier) < self.position(later)
+            && self.written.order().precedes(self.written, earlier, later)
+    }
+
     fn role(&self, id: NodeId, device: &DeviceInfo) -> Role<'a> {
         let (written, wall) = (self.written, |reason| Role::Wall(Why::Because(reason)));
         let (node, slack) = (&written[id], self.history.slack(id));

@@ -20,6 +20,7 @@ use std::sync::Arc;
 pub use origin::{MAX_POINTERS, Pointers, Summary};
 pub use work::Work;
 
+use crate::footprint::Decision;
 use crate::syntax::{Function, Module, Name, Statement, Variable};
 use crate::{Parameter, Space};
 use class::Class;
@@ -185,9 +186,30 @@ impl Analysis {
             .any(|node| matches!(node.kind, Kind::Coordinate(Coordinate::Blocks, _)))
     }
 
-    /// The length of its code, in statements.
-    pub fn length(&self) -> usize {
-        self.flat.lines.len()
+    /// The statements that can still run once some branches are decided, in the order of the text.
+    pub(crate) fn live_lines(&self, decisions: &[Decision]) -> Vec<Range<usize>> {
+        let mut is_live = vec![false; self.flow.blocks.len()];
+        is_live[0] = true;
+        let mut lines = Vec::new();
+        for (index, block) in self.flow.blocks.iter().enumerate() {
+            if is_live[index] {
+                let decision = decisions
+                    .iter()
+                    .find(|decision| decision.line as usize + 1 == block.lines.end);
+                let untaken = decision
+                    .filter(|_| block.successors.len() == 2)
+                    .map(|decision| usize::from(decision.taken));
+                let sides = block
+                    .successors
+                    .iter()
+                    .enumerate()
+                    .filter(|(side, _)| Some(*side) != untaken);
+                sides.for_each(|(_, &next)| is_live[next] = true);
+                lines.push(block.lines.clone());
+            }
+        }
+        lines.sort_unstable_by_key(|lines| lines.start);
+        lines
     }
 
     /// Its shared variables side by side, with

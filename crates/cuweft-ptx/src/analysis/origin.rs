@@ -60,6 +60,8 @@ pub(crate) struct Origin {
     pub pointers: Pointers,
     pub variables: bool,
     pub private: bool,
+    /// Whether a pointer was subtracted on the way, so that an offset may lead to another buffer.
+    pub has_distance: bool,
     /// Whether, on every path, it is an offset from one of those or from a private address.
     pub anchored: bool,
 }
@@ -70,6 +72,7 @@ pub(crate) fn origins(values: &Values, pointers: &[u32]) -> Vec<Origin> {
         pointers: Pointers::default(),
         variables: false,
         private: false,
+        has_distance: false,
         anchored: true,
     };
     let mut origins = vec![hopeful; values.nodes.len()];
@@ -86,9 +89,18 @@ pub(crate) fn origins(values: &Values, pointers: &[u32]) -> Vec<Origin> {
 fn origin_of(values: &Values, id: usize, pointers: &[u32], origins: &[Origin]) -> Origin {
     let node = &values.nodes[id];
     let is_null = |&input: &usize| values.nodes[input].kind == Kind::Constant(0);
+    let is_plain = |&input: &usize| {
+        matches!(
+            values.nodes[input].kind,
+            Kind::Constant(_) | Kind::Argument(..)
+        )
+    };
     let inputs = match node.kind {
         Kind::Loaded(..) => &[][..],
-        Kind::Equal(_) if node.inputs.iter().any(is_null) => &[],
+        // That a pointer is not null says nothing of where it points.
+        Kind::Equal(_) if node.inputs.iter().any(is_null) && node.inputs.iter().all(is_plain) => {
+            &[]
+        }
         _ => &node.inputs,
     };
     // An undefined value is never used as an address, so it spoils no merge, and anchors no sum.
@@ -107,6 +119,9 @@ fn origin_of(values: &Values, id: usize, pointers: &[u32], origins: &[Origin]) -
             || inputs.iter().any(|&input| origins[input].variables),
         private: node.kind == Kind::PrivateAddress
             || inputs.iter().any(|&input| origins[input].private),
+        has_distance: inputs.iter().any(|&input| origins[input].has_distance)
+            || matches!(node.kind, Kind::Integer(Operator::Subtract, _))
+                && origins[inputs[1]].pointers != Pointers::default(),
         anchored: match node.kind {
             Kind::PrivateAddress | Kind::ModuleAddress | Kind::ArgumentAddress(_) => true,
             Kind::Integer(Operator::Add | Operator::Or, _) => inputs.iter().any(anchors),
@@ -157,12 +172,13 @@ pub(crate) fn leaks(values: &Values, origins: &[Origin]) -> Pointers {
     } else {
         Pointers::default()
     };
-    // Rounding an address makes the bytes that it reaches depend on its value.
+    // After rounding or subtracting, the bytes that an address reaches depend on its value.
     let rounded = (0..origins.len()).filter(|&id| {
-        matches!(
-            values.nodes[id].kind,
-            Kind::Integer(Operator::And | Operator::Or, _)
-        )
+        origins[id].has_distance
+            || matches!(
+                values.nodes[id].kind,
+                Kind::Integer(Operator::And | Operator::Or, _)
+            )
     });
     (values.escaping.iter().copied().chain(rounded))
         .fold(start, |all, id| all.with(origins[id].pointers))

@@ -55,9 +55,12 @@ impl Writer<'_> {
             import_prefix: self.import(code),
             end: self.label(),
         };
-        for (index, ty) in code.flat.registers.iter().enumerate() {
-            emit!(self, ".reg .{ty} {};", Symbol::Register(index).name());
-        }
+        let lines: Vec<_> = code
+            .live_lines(&member.decisions)
+            .into_iter()
+            .flatten()
+            .collect();
+        self.declare_registers(code, &lines);
         for variable in code
             .flat
             .variables
@@ -66,15 +69,38 @@ impl Writer<'_> {
         {
             emit!(self, "{variable};");
         }
-        for (statement, line) in code.flat.lines.iter().zip(0..) {
-            match statement {
+        for line in lines {
+            match &code.flat.lines[line] {
                 Statement::Instruction(instruction) => {
-                    self.instruction(instruction.clone(), line, &paste)
+                    self.instruction(instruction.clone(), line as u32, &paste)
                 }
                 other => emit!(self, "{other}"),
             }
         }
         emit!(self, "}}\n{}:", paste.end);
+    }
+
+    fn declare_registers(&mut self, code: &Analysis, lines: &[usize]) {
+        let mut used = Vec::new();
+        for &line in lines {
+            if let Statement::Instruction(instruction) = &code.flat.lines[line] {
+                code.flat.visit_read(instruction, |index| {
+                    used.push((code.flat.registers[index], index))
+                });
+                code.flat.visit_written(instruction, |index| {
+                    used.push((code.flat.registers[index], index))
+                });
+            }
+        }
+        used.sort_unstable();
+        used.dedup();
+        for alike in used.chunk_by(|a, b| a.0 == b.0) {
+            let names: Vec<_> = alike
+                .iter()
+                .map(|register| Symbol::Register(register.1).name())
+                .collect();
+            emit!(self, ".reg .{} {};", alike[0].0, names.join(", "));
+        }
     }
 
     pub(super) fn coordinates(&mut self, number: &str, extent: [u32; 3]) -> [Name; 3] {

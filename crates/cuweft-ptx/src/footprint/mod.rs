@@ -103,6 +103,8 @@ pub struct Footprint {
     pub busy_threads: Option<u64>,
     /// The branches that the busy threads agree on.
     pub decisions: Vec<Decision>,
+    /// The statements that are left of the code then.
+    pub length: usize,
     /// What the busiest thread does.
     pub work: Work,
     /// Whether a loop's length depends on data, so that `work` is a guess.
@@ -138,6 +140,7 @@ impl Evaluation<'_> {
             diverges: self.diverges(),
             busy_threads: None,
             decisions: Vec::new(),
+            length: 0,
             work,
             is_open_ended,
         };
@@ -153,6 +156,12 @@ impl Evaluation<'_> {
             footprint.busy_threads = Some(busy as u64);
         }
         footprint.decisions = self.decisions(footprint.busy_threads);
+        footprint.length = self
+            .analysis
+            .live_lines(&footprint.decisions)
+            .iter()
+            .map(Range::len)
+            .sum();
         footprint
     }
 
@@ -183,7 +192,7 @@ impl Evaluation<'_> {
             is_forwardable: site.forwardable && is_sole,
         };
         if let Value::Number(address) = &self.values[site.address]
-            && let Some(pointer) = address.pointer
+            && let Some(pointer) = address.pointer.filter(|_| !origin.has_distance)
         {
             let pattern = Pattern::of(
                 address,

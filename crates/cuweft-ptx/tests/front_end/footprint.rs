@@ -119,6 +119,12 @@ fn a_loaded_pointer_reaches_anywhere_and_a_stored_one_leaks() {
             .leaks
             .contains(0)
     );
+    assert!(
+        summary("rem.u64 %a, %p, 16; setp.eq.u64 %c, %a, 0; @%c ret;")
+            .leaks
+            .contains(0)
+    );
+    assert!(!summary("setp.eq.u64 %c, %p, 0; @%c ret;").leaks.contains(0));
     let reader = summary("ld.global.u32 %x, [%p];");
     assert!(reader.reads.contains(0) && !reader.writes.contains(0) && !reader.leaks.contains(0));
 }

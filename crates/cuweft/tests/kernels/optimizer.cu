@@ -52,6 +52,17 @@ KERNEL(quads) {
   reinterpret_cast<float4*>(out)[i] = {v.x + a, v.y - a, v.z * a, -v.w};
 }
 
+// Vector accesses where the addresses allow them.
+KERNEL(adaptive) {
+  int i = 4 * element();
+  if ((size_t(x) % 16 | size_t(out) % 16) == 0 && i + 4 <= n) {
+    float4 v = *reinterpret_cast<const float4*>(x + i);
+    *reinterpret_cast<float4*>(out + i) = {v.x + a, v.y + a, v.z + a, v.w + a};
+  } else {
+    for (int end = min(i + 4, n); i < end; i++) out[i] = x[i] + a;
+  }
+}
+
 // Two threads to a float.
 KERNEL(shorts) {
   int i = element();

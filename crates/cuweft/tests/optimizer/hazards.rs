@@ -265,7 +265,7 @@ fn views_that_overlap_at_an_offset_do_not_fuse() -> Result<()> {
     f.map("squash", &x.slice(1..)?, &y, &y)?;
     let exec = checked(&f)?;
     assert_planned(&exec, 2);
-    assert_says(&exec, "that another block of the other uses");
+    assert_says(&exec, "different blocks of the two");
     Ok(())
 }
 
@@ -310,6 +310,23 @@ fn a_temporary_whose_address_is_lent_stays_whole_until_it_is_freed() -> Result<(
         f.map("borrowed", &z, &x, &address).map(drop)
     })?;
     assert_says(&checked(&f)?, "a pointer that it loads");
+    Ok(())
+}
+
+#[test]
+fn a_temporary_whose_alignment_a_kernel_tests_keeps_its_address() -> Result<()> {
+    let (f, [x, y, _]) = three()?;
+    f.with_temporaries(129, |[t]| {
+        f.map("axpy", &t.slice(1..)?, &x, &x)?;
+        Ok(f.call(
+            &f,
+            "adaptive",
+            Shape::new(1, 32),
+            Operands::new(&y, &t.slice(1..)?, &x).args(128),
+        )
+        .map(drop)?)
+    })?;
+    assert!(checked(&f)?.arena_bytes() > 0);
     Ok(())
 }
 

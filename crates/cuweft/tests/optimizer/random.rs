@@ -26,6 +26,7 @@ const POINTWISE: &[&str] = &[
     "masked",
     "striding",
     "quads",
+    "adaptive",
     "shorts",
     "tiled",
     "observed",
@@ -289,6 +290,7 @@ impl<'a> Program<'a> {
             }
             "centred" => Shape::new(1, threads),
             "quads" => Shape::linear((n / 4).max(1), threads),
+            "adaptive" => Shape::linear(n.div_ceil(4), threads),
             "shorts" => Shape::linear(2 * n, threads),
             "warp_means" => Shape::linear(32 * n, threads),
             "mirrored" => Shape::linear(n, threads).shared_bytes(4 * threads),
