@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 use crate::{BodyId, Graph, NodeId};
 
@@ -94,8 +95,8 @@ impl Order {
         self.first_unreached(graph, Direction::Backward, anchor, nodes)
     }
 
-    /// Two spanning trees answer for chains, forks and joins in constant time. Only the targets
-    /// that they leave open need a search, and one search serves them all.
+    /// Two spanning trees answer for chains, forks and joins in constant time, allowing for a few
+    /// steps off them at either end. One search serves all the targets that they leave open.
     fn first_unreached(
         &self,
         graph: &Graph,
@@ -106,16 +107,27 @@ impl Order {
         let [forward, backward] = self.trees.get_or_init(|| {
             [Direction::Forward, Direction::Backward].map(|way| Tree::new(graph, self, way))
         });
-        let on_a_tree_path = |target| {
+        let on_a_tree_path = |near: NodeId, far: NodeId| {
             let (from, to) = match direction {
-                Direction::Forward => (anchor, target),
-                Direction::Backward => (target, anchor),
+                Direction::Forward => (near, far),
+                Direction::Backward => (far, near),
             };
             forward.has_below(from, to) || backward.has_below(to, from)
         };
+        let is_plainly_reached = |target| {
+            on_a_tree_path(anchor, target) || {
+                let (starts, ends) = (
+                    direction.nearby(graph, anchor),
+                    direction.reversed().nearby(graph, target),
+                );
+                starts
+                    .iter()
+                    .any(|&start| ends.iter().any(|&end| on_a_tree_path(start, end)))
+            }
+        };
         let distance =
             |id| direction.sign() * (self.position(id) as i64 - self.position(anchor) as i64);
-        let mut open = (targets.iter().copied()).filter(|&target| !on_a_tree_path(target));
+        let mut open = (targets.iter().copied()).filter(|&target| !is_plainly_reached(target));
         let horizon = open.clone().map(distance).max()?;
 
         let mut reached = FxHashSet::default();
@@ -127,6 +139,8 @@ impl Order {
         open.find(|target| !reached.contains(target))
     }
 }
+
+const NEARBY: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Direction {
@@ -149,6 +163,16 @@ impl Direction {
         }
     }
 
+    /// A node and the first few that it leads to.
+    fn nearby(self, graph: &Graph, id: NodeId) -> SmallVec<[NodeId; NEARBY]> {
+        let mut nodes = SmallVec::from_slice(&[id]);
+        for next in 0..NEARBY {
+            let Some(&id) = nodes.get(next) else { break };
+            nodes.extend(self.neighbours(graph, id).take(NEARBY - nodes.len()));
+        }
+        nodes
+    }
+
     fn neighbours(self, graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
         let (outputs, inputs) = match self {
             Self::Forward => (graph.outputs(id), &[][..]),
@@ -158,8 +182,8 @@ impl Direction {
     }
 }
 
-/// A spanning forest in which each node hangs from its nearest neighbour in the order, numbered so
-/// that a subtree is an interval.
+/// A spanning forest in which each node hangs from the neighbour with the longest path behind it,
+/// numbered so that a subtree is an interval.
 #[derive(Clone, Debug)]
 struct Tree {
     first: Vec<u32>,
@@ -172,11 +196,14 @@ impl Tree {
         if matches!(direction, Direction::Backward) {
             nodes.reverse();
         }
-        let parent = |id| {
-            (direction.reversed().neighbours(graph, id))
-                .max_by_key(|&neighbour| direction.sign() * order.position(neighbour) as i64)
+        let mut depth = vec![0u32; graph.node_slots()];
+        let mut parent_of = |&id: &NodeId| {
+            let parent = (direction.reversed().neighbours(graph, id))
+                .max_by_key(|neighbour| depth[neighbour.index()]);
+            depth[id.index()] = parent.map_or(0, |parent| depth[parent.index()] + 1);
+            parent
         };
-        let parents: Vec<_> = nodes.iter().map(|&id| parent(id)).collect();
+        let parents: Vec<_> = nodes.iter().map(&mut parent_of).collect();
 
         let mut size = vec![1; graph.node_slots()];
         for (id, parent) in nodes.iter().zip(&parents).rev() {
