@@ -11,9 +11,7 @@ use super::foreign::{Contents, ForeignGraph};
 use super::read::{Captured, KernelWork, Work, read};
 use super::{Imported, held};
 use crate::context::Context;
-use crate::driver::sys::{
-    CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS_v2, CUfunction, CUmemorytype,
-};
+use crate::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUfunction, CUmemorytype};
 use crate::graph::{Node, OwnedGraph};
 use crate::memory::placed_address;
 
@@ -150,26 +148,7 @@ impl Importer {
             }
             Work::Empty | Work::Alloc(_) | Work::Free => return Ok(Op::Empty),
             Work::Copy(copy) => (self.copy(&copy), Node::copy(&copy, context)),
-            Work::Fill(fill) => {
-                let CUDA_MEMSET_NODE_PARAMS {
-                    dst,
-                    pitch,
-                    value,
-                    elementSize,
-                    width,
-                    height,
-                } = fill;
-                let params = CUDA_MEMSET_NODE_PARAMS_v2 {
-                    dst,
-                    pitch,
-                    value,
-                    elementSize,
-                    width,
-                    height,
-                    ctx: context,
-                };
-                (self.fill(&fill), Node::fill(&params, context))
-            }
+            Work::Fill(fill) => (self.fill(&fill), Node::fill(&fill, context)),
             Work::Conditional | Work::OddKernel | Work::Other => {
                 unreachable!("such a capture stays whole")
             }

@@ -6,7 +6,7 @@ use cuweft_backend::Result;
 use cuweft_ir::{Copy, Fill, MemoryKind, Side, Strided, View};
 
 use super::Locate;
-use crate::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS_v2, CUarray, CUmemorytype};
+use crate::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUarray, CUmemorytype};
 use crate::memory::{Array, host_pointer};
 
 /// One end of a copy.
@@ -113,12 +113,11 @@ pub(crate) fn copy_box(
     }
 }
 
-/// All but the context.
-pub(crate) fn fill(fill: &Fill, address_of: Locate<'_>) -> CUDA_MEMSET_NODE_PARAMS_v2 {
+pub(crate) fn fill(fill: &Fill, address_of: Locate<'_>) -> CUDA_MEMSET_NODE_PARAMS {
     let rows = fill.geometry();
     let mut value = [0; 4];
     value[..fill.element.len()].copy_from_slice(&fill.element);
-    CUDA_MEMSET_NODE_PARAMS_v2 {
+    CUDA_MEMSET_NODE_PARAMS {
         dst: address_of(&fill.to),
         pitch: if rows.height == 1 {
             0
@@ -129,6 +128,5 @@ pub(crate) fn fill(fill: &Fill, address_of: Locate<'_>) -> CUDA_MEMSET_NODE_PARA
         elementSize: fill.element.len() as u32,
         width: rows.width as usize,
         height: rows.height as usize,
-        ctx: ptr::null_mut(),
     }
 }

@@ -8,8 +8,9 @@ use cuweft_backend::{self as backend, Error, ExecFlags, Memory, Result, native};
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{Addresses, Buffer, NodeId, Op};
 
+use super::fills::FillState;
 use super::lower::GraphBuffer;
-use super::{LoweredGraph, OwnedExec};
+use super::{LoweredGraph, Node, OwnedExec};
 use crate::Queue;
 use crate::context::Context;
 use crate::driver::sys::{
@@ -50,7 +51,7 @@ impl Executable {
                 None => error,
             }
         })?;
-        let mut executable = Self {
+        let executable = Self {
             exec,
             sweep_at: 2 * source.host_calls.len(),
             source,
@@ -59,8 +60,17 @@ impl Executable {
             .nodes()
             .filter(|(_, node)| !node.enabled && !node.op.is_no_op())
         {
-            backend::Executable::set_enabled(&mut executable, id, false)
-                .map_err(|error| Error::AtNode(id, Box::new(error)))?;
+            if !executable
+                .source
+                .fills
+                .states
+                .get(&id)
+                .is_some_and(FillState::runs)
+            {
+                executable
+                    .switch(id, false)
+                    .map_err(|error| Error::AtNode(id, Box::new(error)))?;
+            }
         }
         Ok(executable)
     }
@@ -73,6 +83,30 @@ impl Executable {
     /// The driver's handle.
     pub fn raw(&self) -> CUgraphExec {
         self.exec.raw()
+    }
+
+    fn set_params(&self, id: NodeId, mut description: Node) -> Result<()> {
+        let driver = self.exec.context.enter()?;
+        // SAFETY: the node is of the source graph, and the description is fresh.
+        Ok(unsafe {
+            driver.cuGraphExecNodeSetParams(self.raw(), self.node(id), &mut description.0)
+        }?)
+    }
+
+    fn switch(&self, id: NodeId, runs: bool) -> Result<()> {
+        let driver = self.exec.context.enter()?;
+        // SAFETY: the node is of the source graph.
+        Ok(unsafe { driver.cuGraphNodeSetEnabled(self.raw(), self.node(id), runs.into()) }?)
+    }
+
+    fn set_fill(&mut self, id: NodeId, state: FillState) -> Result<()> {
+        let description = self.source.fills.describe(&state)?;
+        self.set_params(id, description)?;
+        if self.source.fills.states[&id].runs() != state.runs() {
+            self.switch(id, state.runs())?;
+        }
+        self.source.fills.states.insert(id, state);
+        Ok(())
     }
 
     fn node(&self, id: NodeId) -> CUgraphNode {
@@ -141,30 +175,26 @@ impl backend::Executable for Executable {
     }
 
     fn set_op(&mut self, node: NodeId, op: &Op, addresses: &Addresses) -> Result<()> {
+        if let Op::Fill(fill) = op {
+            let enabled = self.source.fills.states[&node].enabled;
+            return self.set_fill(node, self.source.fill_state(fill, addresses, enabled)?);
+        }
         if self.source.host_calls.len() > self.sweep_at {
             self.source.host_calls.retain(|call| call.is_needed());
             self.sweep_at = 2 * self.source.host_calls.len();
         }
-        let mut description = self.source.describe(op, addresses)?;
-        // SAFETY: the node is of the source graph, and the description is fresh.
-        Ok(unsafe {
-            self.exec.context.enter()?.cuGraphExecNodeSetParams(
-                self.raw(),
-                self.node(node),
-                &mut description.0,
-            )
-        }?)
+        let description = self.source.describe(op, addresses)?;
+        self.set_params(node, description)
     }
 
     fn set_enabled(&mut self, node: NodeId, enabled: bool) -> Result<()> {
-        // SAFETY: the node is of the source graph.
-        Ok(unsafe {
-            self.exec.context.enter()?.cuGraphNodeSetEnabled(
-                self.raw(),
-                self.node(node),
-                enabled.into(),
-            )
-        }?)
+        match self.source.fills.states.get(&node).copied() {
+            Some(mut state) => {
+                state.enabled = enabled;
+                self.set_fill(node, state)
+            }
+            None => self.switch(node, enabled),
+        }
     }
 }
 

@@ -7,21 +7,22 @@ use std::sync::Arc;
 use cuweft_backend::{Error, ExecFlags, Memory, Purpose, Result};
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{
-    Addresses, BodyId, Buffer, Condition, Conditional, ConditionalKind, EdgeKind, Launch,
+    Addresses, BodyId, Buffer, Condition, Conditional, ConditionalKind, EdgeKind, Fill, Launch,
     MemoryKind, NodeId, Op, Storage, Test, View,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::fills::{FillState, Fills};
 use super::node::edge_data;
 use super::{Node, OwnedGraph, add_node};
 use crate::capture::ForeignGraph;
 use crate::context::{Context, Handle};
 use crate::describe::{self, HostCall, Scratch};
 use crate::driver::sys::{
-    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS_v2,
-    CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Form, CUgraphEdgeData,
-    CUgraphNode, CUgraphNode_st,
+    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS, CUgraph,
+    CUgraphConditionalHandle, CUgraphConditionalNodeType as Form, CUgraphEdgeData, CUgraphNode,
+    CUgraphNode_st,
 };
 use crate::driver::{Driver, output};
 use crate::memory::{Allocation, access_for};
@@ -38,6 +39,7 @@ pub struct LoweredGraph {
     /// By the condition's id.
     conditions: FxHashMap<u64, CUgraphConditionalHandle>,
     pub(super) host_calls: Vec<Arc<HostCall>>,
+    pub(super) fills: Fills,
     token: Option<Allocation>,
     scratch: Scratch,
 }
@@ -75,6 +77,7 @@ impl LoweredGraph {
             buffers: FxHashMap::default(),
             conditions: FxHashMap::default(),
             host_calls: Vec::new(),
+            fills: Fills::default(),
             token: None,
             scratch: Scratch::default(),
         };
@@ -120,7 +123,7 @@ impl LoweredGraph {
             MemoryKind::Device,
             Purpose::Buffer,
         )?);
-        let fill = CUDA_MEMSET_NODE_PARAMS_v2 {
+        let fill = CUDA_MEMSET_NODE_PARAMS {
             dst: byte.address(),
             elementSize: 1,
             width: 1,
@@ -133,6 +136,21 @@ impl LoweredGraph {
 
     fn context_of(&self, op: &Op) -> Result<&'static Context> {
         self.graph.context.of(op.device())
+    }
+
+    pub(super) fn fill_state(
+        &self,
+        fill: &Fill,
+        addresses: &Addresses,
+        enabled: bool,
+    ) -> Result<FillState> {
+        let context = self.graph.context.of(Some(fill.to.buffer.device))?;
+        Ok(FillState::new(
+            context,
+            fill,
+            &|view| address_of(view, addresses, &self.buffers),
+            enabled,
+        ))
     }
 
     /// Describes an op that can be updated. The description points into `self` until the next one.
@@ -161,7 +179,7 @@ impl LoweredGraph {
                 )
             }
             Op::Copy(copy) => Node::copy(&describe::copy(copy, &locate)?, context.raw()),
-            Op::Fill(fill) => Node::fill(&describe::fill(fill, &locate), context.raw()),
+            Op::Fill(_) => unreachable!("a fill is described through its state"),
             Op::Host(host) => Node::host(host_calls.push_mut(HostCall::new(host, &locate)).node()),
             Op::RecordEvent(event) => Node::record_event(Event::raw_of(event)),
             Op::WaitEvent(event) => Node::wait_event(Event::raw_of(event)),
@@ -275,6 +293,14 @@ impl Lowering<'_> {
                 GraphBuffer::Reserved(_) => self.empty(id, graph),
             },
             Op::Kernel(launch) => self.kernel(op, launch, graph),
+            Op::Fill(fill) => {
+                let state = self
+                    .lowered
+                    .fill_state(fill, self.addresses, self.plan[id].enabled)?;
+                self.lowered.fills.states.insert(id, state);
+                let mut node = self.lowered.fills.describe(&state)?;
+                self.add(graph, &mut node)
+            }
             Op::Conditional(conditional) => self.conditional(conditional, graph),
             Op::Foreign(foreign) => ForeignGraph::of(foreign).embed(|child| self.add(graph, child)),
             _ => {

@@ -1,6 +1,7 @@
 //! The driver's graphs and executables.
 
 mod executable;
+mod fills;
 mod lower;
 mod node;
 

@@ -7,7 +7,7 @@ use crate::driver::sys::{
     CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CUDA_BATCH_MEM_OP_NODE_PARAMS_v2,
     CUDA_CONDITIONAL_NODE_PARAMS, CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2,
     CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2, CUDA_HOST_NODE_PARAMS_v2, CUDA_KERNEL_NODE_PARAMS_v3,
-    CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS_v2, CUcontext, CUdevice, CUevent, CUgraph,
+    CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUcontext, CUdevice, CUevent, CUgraph,
     CUgraphChildGraphNodeOwnership, CUgraphDependencyType, CUgraphEdgeData, CUgraphNodeParams,
     CUgraphNodeParams_st__bindgen_ty_1 as Payload, CUgraphNodeType as Type, CUmemAccessDesc,
     CUmemAllocationType,
@@ -59,12 +59,10 @@ impl Node {
         })
     }
 
-    pub(crate) fn fill(from: &CUDA_MEMSET_NODE_PARAMS_v2, context: CUcontext) -> Self {
+    pub(crate) fn fill(from: &CUDA_MEMSET_NODE_PARAMS, context: CUcontext) -> Self {
         Self::new(Type::CU_GRAPH_NODE_TYPE_MEMSET, |to| {
-            to.memset = CUDA_MEMSET_NODE_PARAMS_v2 {
-                ctx: context,
-                ..*from
-            }
+            to.memset.ctx = context;
+            fields!(to.memset = from: dst pitch value elementSize width height)
         })
     }
 

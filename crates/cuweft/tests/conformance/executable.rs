@@ -1,6 +1,6 @@
 //! Launching, uploading, switching and inspecting.
 
-use cuweft::{ExecOptions, Graph, NodeKind, Ops, Result};
+use cuweft::{ExecOptions, Graph, NodeKind, NodeParams, Ops, Result, Rows};
 
 use crate::fixture::{check, check_alone, gate, refused};
 
@@ -170,6 +170,90 @@ fn a_launch_can_be_polled_and_waited_for_ahead_of_later_work() -> Result<()> {
             std::thread::yield_now();
         }
         assert_eq!(x.read()?, [2]);
+        Ok(())
+    })
+}
+
+/// delay ─ add ─ (a fill or copy that is off) ─ offset, which reads what the add wrote
+#[test]
+fn the_order_through_a_node_that_is_off_holds_at_every_size() -> Result<()> {
+    const LARGE: usize = 9 << 20;
+    check(|f| {
+        let (large, pinned, source) = (
+            f.device.buffer::<u8>(LARGE)?,
+            f.device.pinned_buffer::<u8>(600)?,
+            f.device.buffer_from(&[9u8; 4])?,
+        );
+        let fill = |to: cuweft::View<u8>, rows| NodeParams::Fill {
+            to,
+            element: 9u8.into(),
+            rows,
+        };
+        let linear = |bytes| large.slice(..bytes).map(|to| fill(to, None));
+        let rows = |pitch| {
+            fill(
+                large.view(),
+                Some(Rows {
+                    width: 4,
+                    height: 2,
+                    pitch,
+                }),
+            )
+        };
+        let copy = |to| NodeParams::Copy {
+            to,
+            from: source.view(),
+            strided: None,
+        };
+        let mut cases = vec![
+            rows(8),
+            rows(1 << 20),
+            fill(pinned.slice(..4)?, None),
+            copy(large.view()),
+            copy(pinned.view()),
+        ];
+        for bytes in [1, 4, 512, 1024, 64 << 10, (64 << 10) + 1, LARGE] {
+            cases.push(linear(bytes)?);
+        }
+        let written =
+            || Ok::<_, cuweft::Error>(large.slice(..1)?.read()? == [9] || pinned.read()?[0] == 9);
+        let last = cases.len() - 1;
+        // The last two are resized while they are off; the one before them fills a graph buffer.
+        let plain = cases.iter().cloned().map(|case| (Some(case), None));
+        let resized = [
+            (linear(4)?, cases[last].clone()),
+            (cases[last].clone(), linear(4)?),
+        ];
+        for (case, resized) in plain
+            .chain([(None, None)])
+            .chain(resized.map(|(old, new)| (Some(old), Some(new))))
+        {
+            let (x, y, (graph, path)) = (f.ints(&[0])?, f.ints(&[0])?, f.graph());
+            let temporary = path.alloc::<u8>(4)?;
+            f.delay(&path)?;
+            f.add(&path, &x, 1)?;
+            let node = path.push(case.clone().unwrap_or_else(|| fill(temporary.view(), None)))?;
+            path.push(f.single("offset", (&y, &x, 0))?)?;
+            path.free(temporary)?;
+            let mut exec = f.exec(&graph)?;
+            exec.set_enabled(&node, false)?;
+            resized
+                .map(|params| exec.set_node(&node, params))
+                .transpose()?;
+            for launches in 1..=4 {
+                f.launch(&mut exec)?;
+                assert_eq!((y.read()?, written()?), (vec![launches], false), "{case:?}");
+            }
+            exec.set_enabled(&node, true)?;
+            f.launch(&mut exec)?;
+            assert_eq!(
+                (y.read()?, written()?),
+                (vec![5], case.is_some()),
+                "{case:?}"
+            );
+            large.slice(..1)?.write(&[0])?;
+            pinned.write(&[0; 600])?;
+        }
         Ok(())
     })
 }
