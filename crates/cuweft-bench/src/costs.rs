@@ -38,7 +38,7 @@ pub(crate) fn print_host_costs(bench: &Bench, node_counts: &[usize]) -> Result<(
         "cuweft, µs",
         "Ratio",
     ];
-    let table = Table::start(1, &titles);
+    let table = Table::start("Building, launching and updating", 1, &titles);
     let mut heap_uses = Vec::new();
     for &nodes in node_counts {
         let (mut direct, mut ours) = (Samples::default(), Samples::default());
@@ -68,7 +68,7 @@ pub(crate) fn print_host_costs(bench: &Bench, node_counts: &[usize]) -> Result<(
         "Exec, bytes a node",
         "Allocations a launch",
     ];
-    let table = Table::start(0, &titles);
+    let table = Table::start("Host memory", 0, &titles);
     for (&nodes, used) in node_counts.iter().zip(heap_uses) {
         let cells = [
             nodes,
@@ -195,7 +195,7 @@ pub(crate) fn print_planning(bench: &Bench, kernel_counts: &[usize]) -> Result<(
         "Instantiate, ms",
         "Peak heap, MiB",
     ];
-    let table = Table::start(0, &titles);
+    let table = Table::start("Planning", 0, &titles);
     for &kernels in kernel_counts {
         let program = long_program(kernels);
         let plan = || {

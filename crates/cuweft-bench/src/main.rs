@@ -140,7 +140,7 @@ impl Options {
             let eager = (sizes != Sizes::Sweep).then_some(Way::Eager);
             let unoptimized = self.unoptimized.then_some(Way::Unoptimized);
             bench.extra = eager.into_iter().chain(unoptimized).collect();
-            let table = (!self.json).then(|| Timings::start(bench));
+            let table = (!self.json).then(|| Timings::start(bench, sizes));
             // Data and host references take most of the time, so all cores make them beforehand.
             let workloads: Vec<_> = cases.par_iter().map(|case| (case.build)()).collect();
             for (case, workload) in cases.into_iter().zip(workloads) {

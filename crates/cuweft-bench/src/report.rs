@@ -56,7 +56,7 @@ pub(crate) struct Timings {
 }
 
 impl Timings {
-    pub(crate) fn start(bench: &Bench) -> Self {
+    pub(crate) fn start(bench: &Bench, sizes: Sizes) -> Self {
         let title = |way: &Way| match way {
             Way::Eager => " Stream, µs",
             Way::Serial => " Serial, µs",
@@ -68,8 +68,13 @@ impl Timings {
         let mut titles = vec!["Workload   ", "Size                       "];
         titles.extend(ways.iter().map(title));
         titles.extend(["  Gain", "     Nodes", "Same bits"]);
+        let heading = match sizes {
+            Sizes::Standard => "Standard sizes",
+            Sizes::Sweep => "Sweep",
+            Sizes::Small => "Small sizes",
+        };
         Self {
-            table: Table::start(2, &titles),
+            table: Table::start(heading, 2, &titles),
             ways,
         }
     }
@@ -95,7 +100,7 @@ pub(crate) fn print_instantiation(rows: &[Row]) {
         "cuweft, ms",
         "Arena, KiB",
     ];
-    let table = Table::start(2, &titles);
+    let table = Table::start("Instantiation", 2, &titles);
     for row in rows.iter().filter(|row| row.sizes != Sizes::Sweep) {
         let result = &row.comparison;
         table.row([
@@ -116,8 +121,12 @@ pub(crate) fn print_summary(rows: &[Row]) {
         geometric_mean(own.map(|row| row.comparison.gain()).collect())
     };
     let means: Option<Vec<f64>> = HEADLINE.iter().map(mean_of).collect();
-    if let Some(mean) = means.and_then(geometric_mean) {
-        println!("\nGeometric mean of {}: {mean:.2}×", HEADLINE.join(", "));
+    if let Some(mut means) = means {
+        means.extend(geometric_mean(means.clone()));
+        let table = Table::start("Overall", 1, &["Workload      ", "  Gain"]);
+        for (name, mean) in HEADLINE.into_iter().chain(["geometric mean"]).zip(means) {
+            table.row([name.to_owned(), format!("{}×", figure(mean))]);
+        }
     }
     let slower = rows.iter().filter(|row| {
         let baseline = row.comparison.baseline().map(|timing| timing.median_us);

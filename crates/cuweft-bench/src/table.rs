@@ -9,8 +9,8 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Prints the head. Each column is at least as wide as its title, padding included.
-    pub(crate) fn start(text_columns: usize, titles: &[&str]) -> Self {
+    /// Prints a heading and the table's head. Each column is at least as wide as its title, padding included.
+    pub(crate) fn start(heading: &str, text_columns: usize, titles: &[&str]) -> Self {
         let table = Self {
             widths: titles.iter().map(|title| title.chars().count()).collect(),
             text_columns,
@@ -19,7 +19,7 @@ impl Table {
             let end = if column < text_columns { "-" } else { ":" };
             "-".repeat(width - 1) + end
         });
-        println!();
+        println!("\n### {heading}\n");
         table.row(titles.iter().map(|&title| title.to_owned()));
         table.row(rules);
         table
