@@ -15,6 +15,7 @@ mod graph_buffers;
 mod kernels;
 mod misuse;
 mod named;
+mod options;
 mod ordering;
 mod ownership;
 mod parameters;

@@ -163,3 +163,78 @@ fn threads_that_share_a_buffer_lose_no_update() -> Result<()> {
         Ok(())
     })
 }
+
+/// Launches, eager work, updates and host access in random order on several streams must give what
+/// they would one after another.
+#[test]
+fn random_work_on_many_streams_matches_a_serial_model() -> Result<()> {
+    const BUFFERS: usize = 4;
+    check_alone(|f| {
+        for seed in 0..12 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let streams = [f.device.stream()?, f.device.stream()?, f.device.stream()?];
+            let buffers = (0..BUFFERS)
+                .map(|_| f.ints(&[1]))
+                .collect::<Result<Vec<_>>>()?;
+            let mut model = [1i32; BUFFERS];
+            let step = |(to, from): (usize, usize)| {
+                let (graph, path) = f.graph();
+                let views = [
+                    graph.view_param("to", &buffers[to]),
+                    graph.view_param("from", &buffers[from]),
+                ];
+                f.delay(&path)?;
+                path.push(f.single("accumulate", (&views[0], &views[1]))?)?;
+                Ok((f.exec(&graph)?, views, (to, from)))
+            };
+            let mut steps = [(0, 1), (1, 2), (3, 2)]
+                .map(step)
+                .into_iter()
+                .collect::<Result<Vec<_>>>()?;
+            for _ in 0..60 {
+                let (a, b, stream) = (
+                    random.usize(..BUFFERS),
+                    random.usize(..BUFFERS),
+                    &streams[random.usize(..3)],
+                );
+                let (exec, views, ends) = &mut steps[random.usize(..3)];
+                match random.u8(..10) {
+                    0 => assert_eq!(buffers[a].read()?, [model[a]], "seed {seed}"),
+                    1 => (_, model[a]) = (buffers[a].write(&[7])?, 7),
+                    2 => {
+                        (_, model[a]) = (
+                            f.affine(stream, &buffers[a], 3, 1)?,
+                            model[a].wrapping_mul(3).wrapping_add(1),
+                        )
+                    }
+                    3 => {
+                        (_, *ends) = (
+                            exec.edit()
+                                .set(&views[0], &buffers[a])?
+                                .set(&views[1], &buffers[b])?
+                                .apply()?,
+                            (a, b),
+                        )
+                    }
+                    4 if seed % 2 == 0 => {
+                        f.delay(stream)?;
+                        stream.push(f.single("add", (buffers[a].address()?, 5))?)?;
+                        model[a] = model[a].wrapping_add(5);
+                    }
+                    _ => {
+                        (_, model[ends.0]) = (
+                            exec.launch(stream)?,
+                            model[ends.0].wrapping_add(model[ends.1]),
+                        )
+                    }
+                }
+            }
+            let found = buffers
+                .iter()
+                .map(|buffer| buffer.read())
+                .collect::<Result<Vec<_>>>()?;
+            assert_eq!(found.concat(), model, "seed {seed}");
+        }
+        Ok(())
+    })
+}

@@ -352,3 +352,24 @@ fn a_copy_between_pinned_buffers_is_queued_like_any_other() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_flush_runs_or_is_refused_as_something_that_the_device_lacks() -> Result<()> {
+    check(|f| {
+        let (word, graph) = (f.device.buffer::<u32>(1)?, Graph::new());
+        graph.memory_ops([
+            MemoryOp::Flush,
+            MemoryOp::Write {
+                word: word.as_bytes(),
+                value: 9,
+            },
+        ])?;
+        match f.run(&graph) {
+            Err(lacking) if f.device.is_gpu() => {
+                refused(Err::<(), _>(lacking), &["flushing remote writes"])
+            }
+            ran => assert_eq!(ran.and_then(|_| word.read())?, [9]),
+        }
+        Ok(())
+    })
+}
