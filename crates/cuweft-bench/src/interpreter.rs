@@ -44,7 +44,7 @@ pub(crate) fn print() -> Result<()> {
         "Checking mode, times slower",
         "Plain Rust loop, ms",
     ];
-    let table = Table::start(1, &titles);
+    let table = Table::start("The interpreter", 1, &titles);
     for case in cases()? {
         table.row(
             [case.name.to_owned()]
