@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::program::Program;
+use super::shortcut::RouteId;
 use super::update::{Means, Replacement};
 use super::{Exec, Refusal, Updated};
 use crate::error::{Error, Result, outside_callback};
@@ -20,23 +21,42 @@ use crate::{Graph, Node, NodeParams, Settable, Test, work};
 #[must_use = "nothing changes until the edit is applied"]
 pub struct Edit<'a> {
     exec: &'a mut Exec,
-    assignments: SmallVec<[Assignment; 2]>,
+}
+
+/// The changes of an [`Edit`]. The executable keeps them, so that setting values allocates nothing.
+#[derive(Default)]
+pub(super) struct Pending {
+    assignments: Vec<(Assignment, RouteId)>,
     nodes: FxHashMap<NodeId, ir::Node>,
     attachments: Vec<Arc<dyn std::any::Any + Send + Sync>>,
 }
 
+impl Pending {
+    fn clear(&mut self) {
+        self.assignments.clear();
+        self.nodes = FxHashMap::default();
+        self.attachments.clear();
+    }
+}
+
+impl Drop for Edit<'_> {
+    fn drop(&mut self) {
+        self.exec.pending.clear();
+    }
+}
+
 impl Edit<'_> {
     /// Sets a parameter.
-    pub fn set<V>(mut self, parameter: &impl Settable<V>, value: V) -> Result<Self> {
+    pub fn set<V>(self, parameter: &impl Settable<V>, value: V) -> Result<Self> {
         let assignment = parameter.assign(value)?;
-        self.exec.loaded.program.followers(&assignment.0)?;
-        self.assignments.push(assignment);
+        let route = self.exec.route_of(&assignment.0)?;
+        self.exec.pending.assignments.push((assignment, route));
         Ok(self)
     }
 
     /// Gives a node other work of the same kind. A child takes a graph of the same structure.
     #[track_caller]
-    pub fn set_node(mut self, node: &Node, params: NodeParams) -> Result<Self> {
+    pub fn set_node(self, node: &Node, params: NodeParams) -> Result<Self> {
         let program = &self.exec.loaded.program;
         let id = program.find(node)?;
         if let (NodeParams::Child(child) | NodeParams::MovedChild(child), Op::Child(body)) =
@@ -55,25 +75,31 @@ impl Edit<'_> {
             ));
         }
         let new = params.replacing(
-            self.nodes.get(&id).unwrap_or(&program.graph[id]),
+            self.exec
+                .pending
+                .nodes
+                .get(&id)
+                .unwrap_or(&program.graph[id]),
             id,
             Location::caller(),
         )?;
-        self.nodes.insert(id, new);
+        self.exec.pending.nodes.insert(id, new);
         Ok(self)
     }
 
-    fn set_child(mut self, body: BodyId, child: &Graph) -> Result<Self> {
+    fn set_child(self, body: BodyId, child: &Graph) -> Result<Self> {
         let (newer, older) = (child.to_ir()?, &self.exec.loaded.program.graph);
         let pairing = update::pair((older, body), (&newer, child.body()))
             .map_err(|mismatch| Refusal::of(mismatch, &newer))?;
         for pair in pairing.nodes {
             let enabled = self
+                .exec
+                .pending
                 .nodes
                 .get(&pair.old)
                 .unwrap_or(&older[pair.old])
                 .enabled;
-            self.nodes.insert(
+            self.exec.pending.nodes.insert(
                 pair.old,
                 ir::Node {
                     enabled,
@@ -81,15 +107,17 @@ impl Edit<'_> {
                 },
             );
         }
-        self.attachments.extend(newer.attachments);
+        self.exec.pending.attachments.extend(newer.attachments);
         Ok(self)
     }
 
     /// Switches a kernel, copy or fill on or off. A disabled node acts as an empty one.
-    pub fn set_enabled(mut self, node: &Node, enabled: bool) -> Result<Self> {
+    pub fn set_enabled(self, node: &Node, enabled: bool) -> Result<Self> {
         let id = self.exec.switchable(node)?;
         let written = &self.exec.loaded.program.graph[id];
-        self.nodes
+        self.exec
+            .pending
+            .nodes
             .entry(id)
             .or_insert_with(|| written.clone())
             .enabled = enabled;
@@ -107,27 +135,28 @@ impl Edit<'_> {
     }
 
     fn apply_by(self, means: Means) -> Result<Updated> {
-        let Self {
-            exec,
-            assignments,
-            nodes,
-            attachments,
-        } = self;
         outside_callback()?;
-        let quick = nodes
+        let exec = &mut *self.exec;
+        let mut pending = std::mem::take(&mut exec.pending);
+        let quick = pending
+            .nodes
             .is_empty()
-            .then(|| exec.try_shortcut(&assignments))
-            .flatten();
-        let outcome = quick.map_or_else(|| exec.change(assignments, nodes, means), Ok);
+            .then(|| exec.try_shortcut(&mut pending.assignments));
+        let outcome = match quick.flatten() {
+            Some(updated) => Ok(updated),
+            None => {
+                let assignments = pending
+                    .assignments
+                    .drain(..)
+                    .map(|(assignment, _)| assignment);
+                exec.change(assignments, std::mem::take(&mut pending.nodes), means)
+            }
+        };
         if outcome.is_ok() {
-            exec.loaded
-                .parts()
-                .0
-                .program
-                .graph
-                .attachments
-                .extend(attachments);
+            let program = &mut exec.loaded.parts().0.program;
+            program.graph.attachments.append(&mut pending.attachments);
         }
+        exec.pending = pending;
         exec.count_update(outcome)
     }
 }
@@ -170,7 +199,7 @@ fn rebound<'a>(
 impl Exec {
     fn change(
         &mut self,
-        assignments: SmallVec<[Assignment; 2]>,
+        assignments: impl Iterator<Item = Assignment>,
         nodes: FxHashMap<NodeId, ir::Node>,
         means: Means,
     ) -> Result<Updated> {
@@ -180,10 +209,7 @@ impl Exec {
             let old = program.values.set(&parameter, value);
             Assignment(parameter, old)
         };
-        let olds: SmallVec<[_; 2]> = assignments
-            .into_iter()
-            .map(|new| set(program, new))
-            .collect();
+        let olds: SmallVec<[_; 2]> = assignments.map(|new| set(program, new)).collect();
         let changed = olds
             .iter()
             .filter(|Assignment(parameter, old)| program.values.get(parameter) != old);
@@ -201,9 +227,14 @@ impl Exec {
     /// Brings the written nodes and the plan up to the values that took a shortcut. Anything else
     /// that changes or replaces them starts with this.
     pub(super) fn bind_lagging(&mut self) -> Result<()> {
-        let lagging = self.shortcuts.lagging();
+        let program = &mut self.loaded.parts().0.program;
+        let mut lagging = Vec::new();
+        for (parameter, value) in self.shortcuts.values() {
+            program.values.set(parameter, value.clone());
+            lagging.push(parameter);
+        }
         if !lagging.is_empty() {
-            let nodes = rebound(&self.loaded.program, lagging, FxHashMap::default())?;
+            let nodes = rebound(program, lagging, FxHashMap::default())?;
             self.replace(nodes, Means::Any)?;
         }
         self.shortcuts = Default::default();
@@ -227,12 +258,9 @@ impl Exec {
     /// # Ok::<(), cuweft::Error>(())
     /// ```
     pub fn edit(&mut self) -> Edit<'_> {
-        Edit {
-            exec: self,
-            assignments: SmallVec::new(),
-            nodes: FxHashMap::default(),
-            attachments: Vec::new(),
-        }
+        // An edit that was forgotten rather than dropped has left its changes.
+        self.pending.clear();
+        Edit { exec: self }
     }
 
     /// Sets a parameter for later launches.
@@ -260,7 +288,16 @@ impl Exec {
     pub fn node_params(&self, node: &Node) -> Result<NodeParams> {
         let program = &self.loaded.program;
         let mut written = program.graph[program.find(node)?].clone();
-        written.bind(&program.values)?;
+        let mut values = ir::Values::default();
+        for binding in &written.bindings {
+            binding.for_each_parameter(|parameter| {
+                values.set(
+                    parameter,
+                    self.shortcuts.value_of(parameter, program).clone(),
+                );
+            });
+        }
+        written.bind(&values)?;
         match written.op {
             Op::Child(_) => node.params(),
             _ => Ok(NodeParams::of(&written, |_| {
