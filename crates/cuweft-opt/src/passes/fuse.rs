@@ -21,6 +21,9 @@ use crate::schedule::{Lane, MAX_THREADS, Member, Seating, Size, Treatment};
 use crate::survey::Survey;
 use crate::survey::unit::{StoreId, Touch, Unit, overlap};
 
+/// The most distinct touches of a lane that one touch is compared with.
+const MAX_CONFLICTS: usize = 96;
+
 /// A member's touch, for later units to be checked against.
 struct Entry {
     node: NodeId,
@@ -220,6 +223,12 @@ impl Fuser<'_> {
             .excess(self.survey)
         {
             return Err(because(limit));
+        }
+        let is_crowded = |touch: &Touch| self.conflicts(touch, groups).nth(MAX_CONFLICTS).is_some();
+        if unit.touches.iter().any(is_crowded) {
+            return Err(because(
+                "they use one buffer in too many different ways to compare",
+            ));
         }
         let mut attempts = self
             .seatings(unit, groups)
