@@ -9,7 +9,7 @@ use cuweft_ptx::footprint::Use;
 use rustc_hash::FxHashMap;
 
 use crate::plan::guards::does_the_same;
-use crate::plan::history::views;
+use crate::plan::history::{Slack, views};
 use crate::survey::kernels::Call;
 use crate::survey::unit::{StoreId, overlap};
 
@@ -144,7 +144,7 @@ fn certain(id: NodeId, node: &Node) -> Vec<Claim<'_>> {
             access,
         })
     };
-    call.footprint(&[])
+    call.footprint(&Slack::default())
         .accesses
         .iter()
         .filter_map(claim)

@@ -88,8 +88,6 @@ pub(crate) struct Stage {
     pub lanes: Vec<Lane>,
     /// A one-block lane that every block runs first.
     pub prologue: Option<Lane>,
-    /// Whether blocks that take turns go from the last to the first.
-    pub backwards: bool,
 }
 
 /// Units whose dependences all stay within a block.

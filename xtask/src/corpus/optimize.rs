@@ -42,7 +42,13 @@ pub(super) fn twins(file: &Path) -> Result<Vec<Verdict>> {
             exec.launch(&stream)?.wait()?;
             Ok(([guesses[0].read()?, guesses[1].read()?], exec))
         };
-        let ((expected, _), (actual, exec)) = (run(Level::None)?, run(Level::Balanced)?);
+        let expected = match run(Level::None) {
+            Ok((expected, _)) => expected,
+            Err(error) => {
+                return Ok(Verdict::new(file, name, "did not run as written").because(error));
+            }
+        };
+        let (actual, exec) = run(Level::Balanced)?;
         Ok(match expected[0] == expected[1] {
             true => verdict(file, name, &exec, actual == expected),
             false => Verdict::new(file, name, "differs from run to run as written"),

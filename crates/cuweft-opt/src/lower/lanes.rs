@@ -4,7 +4,7 @@ use cuweft_ir::{Buffer, Reference, Target};
 use cuweft_ptx::compose::{self, Bound, Code, Edit, Family, Place, Prologue, Run, Seat, Supply};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::record::{NO_ADDRESS, Record};
+use super::record::{Record, no_address};
 use crate::passes::fuse::SHARED_ALIGNMENT;
 use crate::schedule::{Lane, Member, Stage};
 use crate::survey::unit::{StoreId, Touch};
@@ -25,7 +25,8 @@ pub(super) struct Lowering<'a> {
 #[derive(Default)]
 struct Arguments {
     record: Record,
-    no_address: Option<Place>,
+    /// The pointers to elided temporaries, by what they hold.
+    no_addresses: FxHashMap<[u8; 8], Place>,
     last_limit: Option<(u64, Place)>,
     shared_offset: u32,
 }
@@ -70,7 +71,7 @@ impl Lowering<'_> {
                 team: stage.team,
                 teams,
                 supply,
-                backwards: stage.backwards,
+
                 shared_bytes,
                 prologue,
                 families,
@@ -229,9 +230,10 @@ impl Lowering<'_> {
                 .collect();
             let record = &mut arguments.record;
             let place = match inside[..] {
-                [(_, false)] if parameter.size == 8 => *arguments
-                    .no_address
-                    .get_or_insert_with(|| record.put(&NO_ADDRESS, 8)),
+                [(reference, false)] if parameter.size == 8 => *arguments
+                    .no_addresses
+                    .entry(no_address(&reference.target))
+                    .or_insert_with_key(|word| record.put(word, 8)),
                 _ => record.put(&call.arguments[bytes.clone()], alignment as usize),
             };
             for (reference, is_needed) in inside {
@@ -241,7 +243,8 @@ impl Lowering<'_> {
                         at,
                         target: self.target(&reference.target),
                     }),
-                    false => record.bytes[at as usize..][..8].copy_from_slice(&NO_ADDRESS),
+                    false => record.bytes[at as usize..][..8]
+                        .copy_from_slice(&no_address(&reference.target)),
                 }
                 pointers.push(at);
             }

@@ -3,8 +3,17 @@
 use cuweft_ir::{NodeId, Reference, Target};
 use cuweft_ptx::compose::{Place, Records};
 
-/// What a pointer to an elided temporary holds: aligned, not null, and never followed.
-pub(crate) const NO_ADDRESS: [u8; 8] = 256u64.to_le_bytes();
+use crate::survey::kernels::low_bits;
+
+/// What a pointer to an elided temporary holds: aligned as its view is, not null, and never followed.
+pub(crate) fn no_address(target: &Target) -> [u8; 8] {
+    let low = if let Target::View(view) = target {
+        low_bits(view)
+    } else {
+        0
+    };
+    (256 + u64::from(low)).to_le_bytes()
+}
 
 #[derive(Default)]
 pub(crate) struct Record {

@@ -2,7 +2,7 @@
 //! in turn, because starting a block costs more than such a block's work.
 
 use crate::Pass;
-use crate::schedule::{Item, Lane, Stage, Task};
+use crate::schedule::{Lane, Stage};
 use crate::survey::Survey;
 
 /// How many times over the blocks must fill the device.
@@ -17,20 +17,6 @@ pub(crate) struct Geometry {
     pub teams: u32,
     /// `None` for as many as the device holds at once.
     pub blocks: Option<u32>,
-}
-
-/// Runs every other stage that outgrows the cache backwards, so that each starts on the memory that
-/// the one before it used last.
-pub(crate) fn alternate(items: &mut [Item], survey: &Survey<'_>) {
-    let mut backwards = false;
-    for item in items {
-        if let Task::Stage(stage) = &mut item.task
-            && stage.demand().bytes > (survey.machine.cache_bytes / 4) as f32
-        {
-            stage.backwards = backwards;
-            backwards = !backwards;
-        }
-    }
 }
 
 pub(crate) fn geometry(stage: &Stage, survey: &Survey<'_>) -> Geometry {

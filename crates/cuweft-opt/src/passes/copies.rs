@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use cuweft_ir::{MemoryKind, Op, Reference, Shape, Target, View};
 
-use crate::survey::kernels::{Call, Known};
+use crate::survey::kernels::{Call, Known, low_bits};
 use crate::{Options, Pass};
 
 /// Past these sizes the driver's own copies are as fast.
@@ -56,7 +56,7 @@ pub(crate) fn as_kernel(op: &Op, options: &Options) -> Result<Call<'static>, &'s
         bytes.is_multiple_of(width)
             && views
                 .iter()
-                .all(|view| address_bits(view).is_multiple_of(width))
+                .all(|view| u64::from(low_bits(view)).is_multiple_of(width))
     };
     let choice = WIDTHS.into_iter().position(fits).unwrap_or(2);
     let count = (bytes / WIDTHS[choice]) as u32;
@@ -81,9 +81,4 @@ pub(crate) fn as_kernel(op: &Op, options: &Options) -> Result<Call<'static>, &'s
         arguments: Cow::Owned(arguments),
         references: views.into_iter().zip(0..).map(reference).collect(),
     })
-}
-
-/// A number that is aligned as the view's address is. Graph buffers are aligned to more than any access.
-pub(crate) fn address_bits(view: &View) -> u64 {
-    view.buffer.placed().map_or(0, |placed| placed.address) + view.offset
 }

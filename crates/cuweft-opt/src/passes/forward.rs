@@ -6,10 +6,10 @@ use cuweft_ptx::compose::Home;
 use cuweft_ptx::footprint::{Access, Pattern, Use};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::copies::address_bits;
 use super::fuse::SHARED_ALIGNMENT;
 use super::seating::{Reach, Seated};
 use crate::schedule::{Lane, Member, Size, Treatment};
+use crate::survey::kernels::low_bits;
 use crate::survey::unit::{StoreId, Touch, contains};
 use crate::survey::{Store, Survey};
 
@@ -255,11 +255,10 @@ pub(crate) fn is_self_contained(
     producers: &FxHashSet<NodeId>,
     survey: &Survey<'_>,
 ) -> bool {
-    let alignment = u64::from(SHARED_ALIGNMENT);
     let is_aligned = store
         .buffer
         .as_ref()
-        .is_some_and(|buffer| address_bits(&buffer.whole()).is_multiple_of(alignment));
+        .is_some_and(|buffer| low_bits(&buffer.whole()) == 0);
     let is_covered = |load: &Visit<'_>| {
         visits.iter().any(|earlier| {
             let fills = earlier.touch.writes()

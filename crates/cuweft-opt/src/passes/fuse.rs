@@ -40,6 +40,8 @@ pub(crate) struct Group {
     pub units: Vec<usize>,
     /// Without members if the unit stays.
     pub lane: Lane,
+    /// Whether a unit outside it depends on it.
+    is_followed: bool,
     entries: FxHashMap<StoreId, Vec<Entry>>,
 }
 
@@ -71,40 +73,7 @@ pub(crate) fn fuse(
         group_of: Vec::new(),
     };
     for (index, inputs) in region.inputs.iter().enumerate() {
-        let unit = survey.unit(region.units[index]);
-        let mut highest: Vec<_> = inputs.iter().map(|&input| fuser.group_of[input]).collect();
-        let level = highest.iter().map(|&group| fuser.groups[group].level).max();
-        highest.retain(|&group| Some(fuser.groups[group].level) == level);
-        highest.sort_unstable();
-        highest.dedup();
-        let mut own = Group {
-            units: vec![index],
-            lane: lane_of(unit, survey),
-            ..Group::default()
-        };
-        let attempt = level.map(|_| fuser.best_joining(unit, &own.lane, &highest));
-        if let Some(Ok(joining)) = attempt {
-            fuser.join(unit, own, &highest, &joining);
-            continue;
-        }
-        if let Some(Err((from, why))) = attempt {
-            let nearest = inputs
-                .iter()
-                .filter(|&&input| highest.contains(&fuser.group_of[input]))
-                .max();
-            let from = from.or(nearest.map(|&input| region.units[input]));
-            separations.extend(from.map(|from| Separation {
-                node: unit.node,
-                from,
-                why,
-            }));
-        }
-        own.level = level.map_or(0, |level| level + 1);
-        if let Some(member) = own.lane.members.first() {
-            remember(&mut own.entries, unit, member);
-        }
-        fuser.group_of.push(fuser.groups.len());
-        fuser.groups.push(own);
+        fuser.place(&region.units, index, inputs, separations);
     }
     for group in &mut fuser.groups {
         let order = |member: &Member| {
@@ -197,6 +166,73 @@ fn remember(entries: &mut FxHashMap<StoreId, Vec<Entry>>, unit: &Unit<'_>, membe
 type Refusal = (Option<NodeId>, Apart);
 
 impl Fuser<'_> {
+    fn place(
+        &mut self,
+        units: &[NodeId],
+        index: usize,
+        inputs: &[usize],
+        separations: &mut Vec<Separation>,
+    ) {
+        let unit = self.survey.unit(units[index]);
+        let mut followed: Vec<_> = inputs.iter().map(|&input| self.group_of[input]).collect();
+        followed.sort_unstable();
+        followed.dedup();
+        let top = followed.iter().map(|&group| self.groups[group].level).max();
+        let (highest, lower): (Vec<_>, Vec<_>) = followed
+            .iter()
+            .partition(|&&group| Some(self.groups[group].level) == top);
+        let own = Group {
+            level: top.map_or(0, |level| level + 1),
+            units: vec![index],
+            lane: lane_of(unit, self.survey),
+            ..Group::default()
+        };
+        match top.map(|_| self.best_joining(unit, &own.lane, &highest)) {
+            Some(Ok(joining)) => self.join(unit, own, &highest, &joining),
+            Some(Err((from, why))) => {
+                let nearest = inputs
+                    .iter()
+                    .filter(|&&input| highest.contains(&self.group_of[input]))
+                    .max();
+                let from = from.or(nearest.map(|&input| units[input]));
+                separations.extend(from.map(|from| Separation {
+                    node: unit.node,
+                    from,
+                    why,
+                }));
+                self.start_above(unit, own, &lower);
+            }
+            None => self.start_above(unit, own, &[]),
+        }
+        for group in followed
+            .into_iter()
+            .filter(|&group| group != self.group_of[index])
+        {
+            self.groups[group].is_followed = true;
+        }
+    }
+
+    /// Starts a lane at the unit's own level. A lower lane that nothing else follows is lifted into
+    /// it if memory would otherwise carry their common bytes twice.
+    fn start_above(&mut self, unit: &Unit<'_>, mut own: Group, lower: &[usize]) {
+        let outgrows_cache =
+            |lane: &Lane| lane.demand.bytes > (self.survey.machine.cache_bytes / 4) as f32;
+        let mut liftable = lower.iter().filter(|&&group| {
+            !self.groups[group].is_followed && outgrows_cache(&self.groups[group].lane)
+        });
+        if let Some((group, joining)) = liftable
+            .find_map(|&group| Some((group, self.best_joining(unit, &own.lane, &[group]).ok()?)))
+        {
+            self.groups[group].level = own.level;
+            return self.join(unit, own, &[group], &joining);
+        }
+        if let Some(member) = own.lane.members.first() {
+            remember(&mut own.entries, unit, member);
+        }
+        self.group_of.push(self.groups.len());
+        self.groups.push(own);
+    }
+
     fn best_joining(
         &self,
         unit: &Unit<'_>,
@@ -406,6 +442,7 @@ impl Fuser<'_> {
             group.lane.members.extend(other.lane.members);
             group.lane.size = group.lane.size + other.lane.size;
             group.lane.is_rigid |= other.lane.is_rigid;
+            group.is_followed |= other.is_followed;
             for (store, entries) in other.entries {
                 group.entries.entry(store).or_default().extend(entries);
             }

@@ -154,10 +154,8 @@ impl Planner<'_> {
             task: packed.task,
             inputs: inputs.into_iter().map(Input::full).collect(),
         };
-        let mut items: Vec<_> = packed.into_iter().zip(inputs).map(item).collect();
-        if survey.runs(Pass::Coarsen) {
-            coarsen::alternate(&mut items, survey);
-        }
+        let items = packed.into_iter().zip(inputs).map(item).collect();
+
         if survey.runs(Pass::Absorb) {
             repeat::repeat(items, survey)
         } else {

@@ -99,7 +99,6 @@ pub(crate) fn pack(
                 team: lane.team,
                 lanes: vec![lane],
                 prologue: None,
-                backwards: false,
             }),
         };
         packed.push(Packed {

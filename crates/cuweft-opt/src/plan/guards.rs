@@ -10,9 +10,9 @@ use cuweft_ptx::footprint::Footprint;
 use super::aliases::Usage;
 use super::history::{Slack, views};
 use crate::Options;
-use crate::lower::record::NO_ADDRESS;
+use crate::lower::record::no_address;
 use crate::passes::copies;
-use crate::survey::kernels::Call;
+use crate::survey::kernels::{Call, low_bits};
 use crate::survey::unit::Unit;
 
 pub(super) struct Guard {
@@ -80,12 +80,18 @@ impl Guard {
             new.enabled == old.enabled,
             "it was planned to run every time",
         )?;
+        let tests_alignment = matches!(&old.op, Op::Kernel(launch) if Call::of(launch).is_ok_and(|call| call.known.tests_alignment));
         let (old_views, new_views) = (views(&old.op), views(&new.op));
         require(old_views.len() == new_views.len(), "its views changed")?;
         for ((index, old), (_, new)) in old_views.into_iter().zip(new_views) {
             require(
                 is_like(old, new, slack.views.contains(&index)),
                 "one of its views changed in length or kind",
+            )?;
+            let keeps_alignment = slack.views.contains(&index) || low_bits(old) == low_bits(new);
+            require(
+                keeps_alignment || !tests_alignment,
+                "it tests the alignment of a view, and that changed",
             )?;
         }
         match (&old.op, &new.op) {
@@ -127,7 +133,7 @@ impl Guard {
         if steer_alike(old, new) {
             return true;
         }
-        let after = call.footprint(&slack.bytes);
+        let after = call.footprint(slack);
         Footprint {
             work: before.work,
             is_open_ended: before.is_open_ended,
@@ -203,7 +209,8 @@ pub(super) fn patch(launch: &mut Launch, member: &Op, places: &[Place], options:
                     launch.references[found].target = reference.target.clone();
                 }
                 (Ok(_), _) => {}
-                (Err(_), _) => launch.arguments[at as usize..][..8].copy_from_slice(&NO_ADDRESS),
+                (Err(_), _) => launch.arguments[at as usize..][..8]
+                    .copy_from_slice(&no_address(&reference.target)),
             }
         }
     }

@@ -8,6 +8,7 @@ use cuweft_ir::{Binding, Graph, Node, NodeId, Op, Target, View, ViewSource};
 use rustc_hash::FxHashMap;
 
 use crate::survey::Why;
+use crate::survey::kernels::low_bits;
 
 /// The freedom that one node is given.
 #[derive(Clone, Default)]
@@ -106,6 +107,7 @@ impl Slack {
                     .for_each(|(_, at)| self.allow_bytes(at..at + 4));
                 for ((index, old), (_, new)) in old_views.into_iter().zip(new_views) {
                     let slid = old.bytes != new.bytes
+                        || low_bits(old) != low_bits(new)
                         || old.buffer == new.buffer && old.offset != new.offset;
                     self.views
                         .extend(Some(index).filter(|index| slid && !self.views.contains(index)));

@@ -4,12 +4,14 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cuweft_ir::{Kernel, Launch, Reference, Shape, Target};
+use cuweft_ir::{Kernel, Launch, Reference, Shape, Target, View};
 use cuweft_ptx::analysis::{Analysis, Obstacle, Summary};
-use cuweft_ptx::footprint::{Footprint, Inputs};
+use cuweft_ptx::footprint::{Footprint, Inputs, KNOWN_ALIGNMENT};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+
+use crate::plan::history::Slack;
 
 /// The most footprints kept for one kernel.
 const MAX_FOOTPRINTS: usize = 1024;
@@ -23,6 +25,8 @@ pub(crate) struct Known {
     pub steering: Vec<Range<usize>>,
     /// The first of the summaries, which is nearly always the only one, kept outside the lock.
     usual: std::sync::OnceLock<(Offsets, Summary)>,
+    /// Whether they depend on the low bits of its pointers too.
+    pub tests_alignment: bool,
     summaries: Mutex<FxHashMap<Offsets, Summary>>,
     footprints: Mutex<FxHashMap<Question, Arc<Footprint>>>,
 }
@@ -31,6 +35,7 @@ pub(crate) struct Known {
 struct Question {
     shape: Shape,
     pointers: Offsets,
+    low_bits: SmallVec<[Option<u8>; 8]>,
     steering: SmallVec<[u8; 64]>,
     changing: Vec<Range<usize>>,
 }
@@ -47,6 +52,7 @@ impl Known {
         Ok(Self {
             name: name.to_owned(),
             steering,
+            tests_alignment: code.tests_alignment(),
             code,
             usual: Default::default(),
             summaries: Mutex::default(),
@@ -118,18 +124,27 @@ impl<'a> Call<'a> {
         *entry.or_insert_with_key(|pointers| self.known.code.summary(pointers))
     }
 
-    /// A footprint that holds whatever the `changing` argument bytes are.
-    pub(crate) fn footprint(&self, changing: &[Range<usize>]) -> Arc<Footprint> {
+    /// A footprint that holds whatever changes within `slack`.
+    pub(crate) fn footprint(&self, slack: &Slack) -> Arc<Footprint> {
         let unplaced = self
             .references
             .iter()
             .filter(|reference| is_empty_view(reference));
         let unplaced = unplaced.map(|reference| reference.at as usize..reference.at as usize + 8);
-        let changing: Vec<_> = changing.iter().cloned().chain(unplaced).collect();
+        let changing: Vec<_> = slack.bytes.iter().cloned().chain(unplaced).collect();
         let steering = self.known.steering.iter().flat_map(Clone::clone);
         let fixed = steering.filter(|at| !changing.iter().any(|range| range.contains(at)));
+        let known_bits = |(index, reference): (usize, &Reference)| match &reference.target {
+            Target::View(view) if !slack.views.contains(&index) => Some(low_bits(view)),
+            _ => None,
+        };
         let question = Question {
             shape: self.shape,
+            low_bits: self
+                .pointers()
+                .filter(|_| self.known.tests_alignment)
+                .map(known_bits)
+                .collect(),
             pointers: self.pointer_offsets(),
             steering: fixed
                 .filter_map(|at| self.arguments.get(at).copied())
@@ -144,6 +159,7 @@ impl<'a> Call<'a> {
             block: self.shape.block,
             arguments: &self.arguments,
             pointers: &question.pointers,
+            low_bits: &question.low_bits,
             changing: &question.changing,
         }));
         let mut footprints = self.known.footprints.lock();
@@ -153,6 +169,12 @@ impl<'a> Call<'a> {
         footprints.insert(question, Arc::clone(&footprint));
         footprint
     }
+}
+
+/// The view's address modulo [`KNOWN_ALIGNMENT`]. Graph buffers are aligned to more than that.
+pub(crate) fn low_bits(view: &View) -> u8 {
+    ((view.buffer.placed().map_or(0, |placed| placed.address) + view.offset)
+        % KNOWN_ALIGNMENT as u64) as u8
 }
 
 fn is_empty_view(reference: &Reference) -> bool {

@@ -70,7 +70,7 @@ pub(crate) struct Unit<'a> {
 
 impl<'a> Unit<'a> {
     pub(crate) fn of_call(node: NodeId, call: Call<'a>, slack: &Slack) -> Self {
-        let footprint = call.footprint(&slack.bytes);
+        let footprint = call.footprint(slack);
         let pointers: Vec<_> = call.pointers().map(|(index, _)| index).collect();
         let touch = |(index, access): (usize, &Access)| {
             let reference = pointers[access.pointer];

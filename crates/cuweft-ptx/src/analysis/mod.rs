@@ -174,6 +174,12 @@ impl Analysis {
         }
     }
 
+    /// Whether it may act on the [low bits](crate::footprint::Inputs::low_bits) of a pointer that it
+    /// does not leak.
+    pub fn tests_alignment(&self) -> bool {
+        origin::tests_alignment(&self.values)
+    }
+
     /// Whether it has atomic instructions, in any state space. Two runs may then differ.
     pub fn has_atomics(&self) -> bool {
         let is_atomic = |line: &Statement| matches!(line, Statement::Instruction(one) if class::classify(one) == Class::Atomic);

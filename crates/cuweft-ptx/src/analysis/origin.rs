@@ -1,7 +1,10 @@
 //! Which pointer arguments an address may come from.
 
 use super::values::{Kind, Operator, Values};
-use crate::footprint::Use;
+use crate::footprint::{KNOWN_ALIGNMENT, Use};
+
+/// How deep a tree of sums and unions is searched for an alignment test.
+const MAX_UNION_DEPTH: u32 = 6;
 
 /// The most pointer arguments that a kernel's analysis tells apart.
 pub const MAX_POINTERS: usize = 128;
@@ -60,8 +63,9 @@ pub(crate) struct Origin {
     pub pointers: Pointers,
     pub variables: bool,
     pub private: bool,
-    /// Whether a pointer was subtracted on the way, so that an offset may lead to another buffer.
-    pub has_distance: bool,
+    /// Whether a pointer was subtracted or rounded on the way, so that where the value leads depends
+    /// on addresses.
+    pub is_bent: bool,
     /// Whether, on every path, it is an offset from one of those or from a private address.
     pub anchored: bool,
 }
@@ -72,7 +76,7 @@ pub(crate) fn origins(values: &Values, pointers: &[u32]) -> Vec<Origin> {
         pointers: Pointers::default(),
         variables: false,
         private: false,
-        has_distance: false,
+        is_bent: false,
         anchored: true,
     };
     let mut origins = vec![hopeful; values.nodes.len()];
@@ -97,6 +101,7 @@ fn origin_of(values: &Values, id: usize, pointers: &[u32], origins: &[Origin]) -
     };
     let inputs = match node.kind {
         Kind::Loaded(..) => &[][..],
+        _ if keeps_low_bits(values, id) => &[],
         // That a pointer is not null says nothing of where it points.
         Kind::Equal(_) if node.inputs.iter().any(is_null) && node.inputs.iter().all(is_plain) => {
             &[]
@@ -111,6 +116,7 @@ fn origin_of(values: &Values, id: usize, pointers: &[u32], origins: &[Origin]) -
             .iter()
             .all(|input| anchors(input) || is_undefined(input))
     };
+    let is_pointer = |&input: &usize| origins[input].pointers != Pointers::default();
     let mut origin = Origin {
         pointers: (inputs.iter()).fold(Pointers::default(), |all, &input| {
             all.with(origins[input].pointers)
@@ -119,15 +125,18 @@ fn origin_of(values: &Values, id: usize, pointers: &[u32], origins: &[Origin]) -
             || inputs.iter().any(|&input| origins[input].variables),
         private: node.kind == Kind::PrivateAddress
             || inputs.iter().any(|&input| origins[input].private),
-        has_distance: inputs.iter().any(|&input| origins[input].has_distance)
-            || matches!(node.kind, Kind::Integer(Operator::Subtract, _))
-                && origins[inputs[1]].pointers != Pointers::default(),
+        is_bent: inputs.iter().any(|&input| origins[input].is_bent)
+            || match node.kind {
+                Kind::Integer(Operator::Subtract, _) => is_pointer(&inputs[1]),
+                Kind::Integer(Operator::And | Operator::Or, _) => inputs.iter().any(is_pointer),
+                _ => false,
+            },
         anchored: match node.kind {
             Kind::PrivateAddress | Kind::ModuleAddress | Kind::ArgumentAddress(_) => true,
             Kind::Integer(Operator::Add | Operator::Or, _) => inputs.iter().any(anchors),
             Kind::Integer(Operator::Subtract, _) => anchors(&inputs[0]),
             Kind::Integer(Operator::And, _) => {
-                anchors(&inputs[0]) && matches!(values.nodes[inputs[1]].kind, Kind::Constant(..0))
+                matches!(inputs, [address, mask] if anchors(address) && matches!(values.nodes[*mask].kind, Kind::Constant(..0)))
             }
             Kind::Select => all_anchor(&inputs[1..]),
             Kind::Merge(_) => all_anchor(inputs),
@@ -172,14 +181,41 @@ pub(crate) fn leaks(values: &Values, origins: &[Origin]) -> Pointers {
     } else {
         Pointers::default()
     };
-    // After rounding or subtracting, the bytes that an address reaches depend on its value.
-    let rounded = (0..origins.len()).filter(|&id| {
-        origins[id].has_distance
-            || matches!(
-                values.nodes[id].kind,
-                Kind::Integer(Operator::And | Operator::Or, _)
-            )
-    });
-    (values.escaping.iter().copied().chain(rounded))
+    let bent = values
+        .sites
+        .iter()
+        .map(|site| site.address)
+        .filter(|&address| origins[address].is_bent);
+    (values.escaping.iter().copied().chain(bent))
         .fold(start, |all, id| all.with(origins[id].pointers))
+}
+
+/// Whether a node masks a sum or union of values down to bits that moving a buffer keeps.
+fn keeps_low_bits(values: &Values, id: usize) -> bool {
+    let node = &values.nodes[id];
+    matches!(node.kind, Kind::Integer(Operator::And, _))
+        && matches!(
+            values.nodes[node.inputs[1]].kind,
+            Kind::Constant(0..KNOWN_ALIGNMENT)
+        )
+        && carries_only_upwards(values, node.inputs[0], MAX_UNION_DEPTH)
+}
+
+/// Whether the low bits of a value depend on no higher bits of any pointer.
+fn carries_only_upwards(values: &Values, id: usize, depth: u32) -> bool {
+    let node = &values.nodes[id];
+    match node.kind {
+        Kind::Argument(_, ty) => ty.bytes() == 8,
+        Kind::Constant(_) => true,
+        Kind::Integer(Operator::Add | Operator::Or, _) if depth > 0 => node
+            .inputs
+            .iter()
+            .all(|&input| carries_only_upwards(values, input, depth - 1)),
+        _ => false,
+    }
+}
+
+/// Whether the low bits of some pointer may reach the rest of the code without leaking it.
+pub(crate) fn tests_alignment(values: &Values) -> bool {
+    (0..values.nodes.len()).any(|id| keeps_low_bits(values, id))
 }

@@ -37,19 +37,7 @@ impl Writer<'_> {
             self.jump_if(&team.block, "ge", blocks, &done);
         }
         emit!(self, "{again}:\n.pragma \"nounroll\";");
-        let block = match stage.supply {
-            Supply::Surplus(blocks) if stage.backwards => {
-                self.compute("u32", "sub.u32", format!("{}, {}", blocks - 1, team.block))
-            }
-            Supply::Surplus(_) | Supply::Exact | Supply::Short(_) => team.block.clone(),
-        };
-        self.families(
-            &stage.families,
-            &Team {
-                block,
-                ..team.clone()
-            },
-        );
+        self.families(&stage.families, &team);
         if let Supply::Surplus(blocks) = stage.supply {
             if stage.shared_bytes > 0 {
                 self.team_barrier(&team);

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::KNOWN_ALIGNMENT;
 use super::linear::{Interval, Linear, THREAD, Unknown};
 use super::region::{Facts, Region};
 use crate::Type;
@@ -104,7 +105,8 @@ impl Arithmetic {
             },
             Operator::Or => self
                 .union(a, b, ty, region)
-                .or_else(|| self.union(b, a, ty, region)),
+                .or_else(|| self.union(b, a, ty, region))
+                .or_else(|| self.low_union(a, b)),
             Operator::Min | Operator::Max => Some(self.extreme(operator, ty, a, b, region)),
         }
     }
@@ -282,6 +284,17 @@ impl Arithmetic {
                 Interval::new(0, (high + 1).next_power_of_two() - 1),
                 agreement,
             )
+        })
+    }
+
+    /// `a | b`, where the low bits of both are constant, as when alignments are tested together.
+    fn low_union(&mut self, a: &Linear, b: &Linear) -> Option<Linear> {
+        let is_known = |form: &Linear| form.common_factor(0).is_multiple_of(KNOWN_ALIGNMENT as u64);
+        let agreement = self.facts.agreement(a).max(self.facts.agreement(b));
+        (is_known(a) && is_known(b)).then(|| {
+            let high = self.within(Interval::new(0, (1i64 << 60) - 1), agreement);
+            Linear::constant((a.constant | b.constant) & (KNOWN_ALIGNMENT - 1))
+                .plus(&high, KNOWN_ALIGNMENT)
         })
     }
 

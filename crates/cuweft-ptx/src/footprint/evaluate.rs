@@ -1,13 +1,13 @@
 //! One pass over a kernel's values for one launch, under assumptions about its loops.
 
-use super::Inputs;
 use super::arithmetic::{Arithmetic, difference};
 use super::linear::{BLOCK, Interval, Linear, THREAD, Unknown};
 use super::loops::Assumptions;
 use super::region::{Facts, Region, Test, TestId};
+use super::{Inputs, KNOWN_ALIGNMENT};
 use crate::Type;
 use crate::analysis::Analysis;
-use crate::analysis::values::{Agreement, Coordinate, Kind, ValueId};
+use crate::analysis::values::{Agreement, Coordinate, Kind, Operator, ValueId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) enum Value {
@@ -145,6 +145,10 @@ impl<'a> Evaluation<'a> {
             }
             Kind::Integer(operator, ty) => {
                 let (a, b) = (self.number(inputs[0], ty), self.number(inputs[1], ty));
+                let [a, b] = match operator {
+                    Operator::Add | Operator::Subtract => [a, b],
+                    _ => [a, b].map(|form| self.as_number(form)),
+                };
                 Value::Number(self.arithmetic.apply(operator, ty, &a, &b, region))
             }
             Kind::Extend(ty) => Value::Number(self.exact(inputs[0], ty, region)),
@@ -183,6 +187,25 @@ impl<'a> Evaluation<'a> {
     fn exact(&mut self, id: ValueId, ty: Type, region: &Region) -> Linear {
         let form = self.number(id, ty);
         self.arithmetic.exact(&form, ty, region)
+    }
+
+    /// An address as a plain number, of which only the low bits are known.
+    fn as_number(&mut self, form: Linear) -> Linear {
+        let Some(&Some(low)) = form
+            .pointer
+            .and_then(|pointer| self.inputs.low_bits.get(pointer))
+        else {
+            return form;
+        };
+        let high = self
+            .arithmetic
+            .within(Interval::new(0, 1i64 << 58), Agreement::Block);
+        Linear {
+            pointer: None,
+            ..form
+        }
+        .plus_constant(low.into())
+        .plus(&high, KNOWN_ALIGNMENT)
     }
 
     fn coordinate(&self, coordinate: Coordinate, d: usize) -> Linear {

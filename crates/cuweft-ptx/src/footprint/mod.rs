@@ -22,6 +22,9 @@ use linear::GLOBAL;
 use loops::Assumptions;
 use region::Region;
 
+/// A kernel that learns no more of a pointer than its address modulo this does not leak it.
+pub const KNOWN_ALIGNMENT: i64 = 16;
+
 /// How often assumptions about loops are widened before all are given up.
 const MAX_ROUNDS: usize = 96;
 
@@ -43,6 +46,8 @@ pub struct Inputs<'a> {
     /// The offsets of the argument words that are pointers, none of them null. The handle of a
     /// condition counts as a pointer to its value.
     pub pointers: &'a [u32],
+    /// Each pointer's address modulo [`KNOWN_ALIGNMENT`], where that is known. It may be short.
+    pub low_bits: &'a [Option<u8>],
     /// The argument bytes for any value of which the footprint must hold.
     pub changing: &'a [Range<usize>],
 }
@@ -192,7 +197,7 @@ impl Evaluation<'_> {
             is_forwardable: site.forwardable && is_sole,
         };
         if let Value::Number(address) = &self.values[site.address]
-            && let Some(pointer) = address.pointer.filter(|_| !origin.has_distance)
+            && let Some(pointer) = address.pointer.filter(|_| !origin.is_bent)
         {
             let pattern = Pattern::of(
                 address,

@@ -31,6 +31,7 @@ fn footprint(body: &str, number: u32) -> Footprint {
         block: [64, 1, 1],
         arguments: &arguments,
         pointers: &[0],
+        low_bits: &[Some(4)],
         changing: &[],
     };
     analyse(body).expect("a readable kernel").footprint(&inputs)
@@ -127,6 +128,20 @@ fn a_loaded_pointer_reaches_anywhere_and_a_stored_one_leaks() {
     assert!(!summary("setp.eq.u64 %c, %p, 0; @%c ret;").leaks.contains(0));
     let reader = summary("ld.global.u32 %x, [%p];");
     assert!(reader.reads.contains(0) && !reader.writes.contains(0) && !reader.leaks.contains(0));
+}
+
+#[test]
+fn an_alignment_test_is_decided_by_the_low_bits_and_leaks_nothing() {
+    for (mask, accesses) in [(3, 1), (15, 0)] {
+        let body = format!(
+            "or.b64 %a, %p, %p; and.b64 %a, %a, {mask}; setp.ne.u64 %c, %a, 0; @%c ret; {STORE}"
+        );
+        let footprint = footprint(&body, 0);
+        assert_eq!(
+            (footprint.accesses.len(), footprint.leaks.contains(0)),
+            (accesses, false)
+        );
+    }
 }
 
 #[test]

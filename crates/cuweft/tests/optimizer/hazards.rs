@@ -314,7 +314,7 @@ fn a_temporary_whose_address_is_lent_stays_whole_until_it_is_freed() -> Result<(
 }
 
 #[test]
-fn a_temporary_whose_alignment_a_kernel_tests_keeps_its_address() -> Result<()> {
+fn a_temporary_on_the_chip_keeps_the_alignment_that_a_kernel_tests() -> Result<()> {
     let (f, [x, y, _]) = three()?;
     f.with_temporaries(129, |[t]| {
         f.map("axpy", &t.slice(1..)?, &x, &x)?;
@@ -326,7 +326,7 @@ fn a_temporary_whose_alignment_a_kernel_tests_keeps_its_address() -> Result<()> 
         )
         .map(drop)?)
     })?;
-    assert!(checked(&f)?.arena_bytes() > 0);
+    assert_planned(&checked(&f)?, 1);
     Ok(())
 }
 

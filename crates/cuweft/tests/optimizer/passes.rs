@@ -161,6 +161,24 @@ fn a_pointwise_consumer_moves_to_the_block_or_thread_that_made_its_input() -> Re
 }
 
 #[test]
+fn a_large_kernel_that_nothing_waits_for_joins_the_next_one_to_use_its_input() -> Result<()> {
+    const N: usize = 1 << 21;
+    let f = Fixture::new()?;
+    let (x, p, scale) = (f.noise(N)?, f.noise(N)?, f.noise(2)?);
+    f.in_blocks_of(1024, "sum", Operands::new(&x, &x, &p))?;
+    f.in_blocks_of(1, "squash", Operands::new(&scale, &scale, &scale))?;
+    f.call(
+        &f,
+        "means",
+        Shape::new(1, 32),
+        Operands::new(&scale.slice(..1)?, &scale.slice(1..)?, &p).args(1),
+    )?;
+    f.in_blocks_of(1024, "scaled_by", Operands::new(&p, &p, &scale))?;
+    assert_says(&f.checked(&fusing())?, "n0 sum, n3 scaled_by");
+    Ok(())
+}
+
+#[test]
 fn independent_kernels_share_a_launch_and_their_code() -> Result<()> {
     let f = Fixture::new()?;
     for index in 0..24 {

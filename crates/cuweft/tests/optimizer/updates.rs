@@ -66,6 +66,32 @@ fn floats_and_unaliased_pointers_change_in_place() -> Result<()> {
 }
 
 #[test]
+fn a_new_alignment_makes_a_new_plan_for_a_kernel_that_tests_it() -> Result<()> {
+    let f = Fixture::new()?;
+    let (x, other, y) = (f.noise(N)?, f.noise(N + 4)?, f.noise(N)?);
+    let source = f.graph.view_param("source", &x);
+    f.call(
+        &f,
+        "adaptive",
+        Shape::linear(N / 4, 128),
+        Operands {
+            x: (&source).into(),
+            ..Operands::new(&y, &x, &x)
+        }
+        .args(N),
+    )?;
+    f.map("squash", &y, &y, &y)?;
+    let mut pair = Pair::new(&f)?;
+    for (start, survives) in [(4, true), (1, false), (2, true)] {
+        assert_eq!(
+            pair.survives(|exec| exec.set(&source, &other.slice(start..start + N)?))?,
+            survives
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_new_alias_makes_a_new_plan() -> Result<()> {
     let f = Fixture::new()?;
     let (x, y, out) = (f.noise(N)?, f.noise(N)?, f.noise(N + 1)?);
