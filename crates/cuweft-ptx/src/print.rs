@@ -187,6 +187,8 @@ impl Display for Operand {
             Self::Offset(name, bytes) => write!(f, "{name}+{bytes}"),
             Self::Element(name, index) => write!(f, "{name}[{index}]"),
             Self::Address(None, address) => write!(f, "[{address}]"),
+            // nvcc spells it so, and in a debug build ptxas keeps even that addition.
+            Self::Address(Some(base), 0) if base == "%SP" => f.write_str("[%SP+0]"),
             Self::Address(Some(base), bytes) => {
                 write!(f, "[{base}")?;
                 offset(f, *bytes)?;

@@ -90,7 +90,7 @@ fn candle_sources(folder: &Path) -> Result<PathBuf> {
 
 /// Assembles `ptx` into `cubin`.
 pub(super) fn assemble(ptx: &str, cubin: &Path) -> Result<()> {
-    let source = cubin.with_extension("in");
+    let source = cubin.with_added_extension("in");
     fs::write(&source, ptx)?;
     output(
         cuda_tool("ptxas")?
@@ -103,8 +103,8 @@ pub(super) fn assemble(ptx: &str, cubin: &Path) -> Result<()> {
 }
 
 pub(super) fn print_back(file: &Path) -> Result<Vec<Verdict>> {
-    let cubin = file.with_extension("printed");
-    let machine_code = |ptx: &str| {
+    let machine_code = |ptx: &str, extension| {
+        let cubin = file.with_extension(extension);
         assemble(ptx, &cubin)?;
         let listing = output(
             cuda_tool("nvdisasm")?
@@ -116,7 +116,11 @@ pub(super) fn print_back(file: &Path) -> Result<Vec<Verdict>> {
     };
     let text = fs::read_to_string(file)?;
     let module = cuweft_ptx::parse(&text)?;
-    let is_same = machine_code(&text)? == machine_code(&module.to_string())?;
+    let (original, printed) = rayon::join(
+        || machine_code(&text, "original"),
+        || machine_code(&module.to_string(), "printed"),
+    );
+    let is_same = original? == printed?;
     let verdict = |kernel: &cuweft_ptx::Function| match is_same {
         true => Verdict::new(
             file,

@@ -117,6 +117,10 @@ fn best_seed(launch: impl Fn(u64) -> cuweft::Result<[Vec<u64>; 2]>) -> Result<u6
                 valid.extend((changed > 0).then_some((changed, seed)));
             }
             Err(error @ Error::Device(DeviceError::Unsupported(_))) => return Err(Some(error)),
+            // Some kernels are only a message and a trap on this architecture.
+            Err(error) if seed == 0 && error.to_string().ends_with(": trap") => {
+                return Err(Some(error));
+            }
             Err(error) => fault = Some(error),
         }
         if valid.len() == ENOUGH {

@@ -24,6 +24,7 @@ pub(super) struct Linker<'a> {
     /// The functions reached so far, in the order of their numbers.
     reached: Vec<&'a syntax::Function>,
     numbers: FxHashMap<&'a str, usize>,
+    has_reached_all: bool,
     uniforms: Vec<Uniform>,
     uniform_slots: FxHashMap<Uniform, Slot>,
     thread_specials: Vec<Special>,
@@ -103,6 +104,7 @@ impl<'a> Linker<'a> {
             instructions: Vec::new(),
             reached: vec![kernel],
             numbers: FxHashMap::default(),
+            has_reached_all: false,
             uniforms: Vec::new(),
             uniform_slots: FxHashMap::default(),
             thread_specials: Vec::new(),
@@ -186,6 +188,9 @@ impl<'a> Linker<'a> {
 
     /// A pointer may come from anywhere in the module.
     pub(super) fn reach_all_functions(&mut self) {
+        if std::mem::replace(&mut self.has_reached_all, true) {
+            return;
+        }
         for function in self
             .image
             .ptx

@@ -162,11 +162,11 @@ pub(super) fn text_until(input: &mut Input<'_>, end: char) -> Parsed<String> {
         let plain = take_till(1.., [end, '"', '/']).void();
         let piece = token(input, alt((quoted, plain))).ok_or(Problem::Missing(end))?;
         text.extend(piece.split('\r'));
-        if input.starts_with(|c| c != end) && !text.ends_with('\n') {
+        if input.starts_with(|c| c != end) && !text.ends_with(|c: char| c.is_ascii_whitespace()) {
             text.push(' ');
         }
     }
-    text.truncate(text.trim_end().len());
+    text.truncate(text.trim_ascii_end().len());
     Ok(text)
 }
 

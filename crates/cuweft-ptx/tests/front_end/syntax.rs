@@ -21,7 +21,7 @@ L:  @!p ld.shared::cta.v2.b32 {%r1, _}, [dynamic+-8];
     { .reg .pred p; shfl.sync.down.b32 %r1|p, %r2, (1 << 4) - 1, 31, -1; }
     mov.f64 d, -1.5e3;
     call.uni (r), vprintf, (a, b);
-    .pragma "nounroll";
+    .pragma "nounroll", "unused";
 }
 .file 1 "a;b.cu"
 .section .debug_str { $L0: // c
