@@ -19,7 +19,7 @@ const DECODE: &str = include_str!("../kernels/decode.ptx");
 const SIDE: usize = 1024;
 const ELEMENTS: usize = SIDE * SIDE;
 const THREADS: u32 = 256;
-const SAMPLES: usize = 21;
+const SAMPLES: usize = 9;
 
 /// Fills the output, which it gets as 64-bit words for their alignment.
 type PlainLoop = Box<dyn Fn(&mut [u64])>;

@@ -9,6 +9,8 @@ use cuweft_ptx::semantics::{IntOp, Mode, Operation};
 use cuweft_ptx::{Function, Space, Type};
 use fastrand::Rng;
 
+/// From this seed on the guesses are bolder: most sizes are 1, and what escapes may be a pointer.
+const BOLD: u64 = 100;
 const BUFFER_WORDS: usize = 16 << 10;
 const SIZES: [u64; 10] = [0, 1, 2, 3, 4, 32, 64, 256, 512, 1024];
 const BLOCKS: [[u32; 3]; 6] = [
@@ -155,6 +157,7 @@ impl Signature {
         let mut rng = Rng::with_seed(seed);
         let mut guess = Guess {
             common: SIZES[rng.usize(4..SIZES.len())],
+            is_bold: seed >= BOLD,
             rng,
             before: Vec::new(),
             buffers: Vec::new(),
@@ -189,6 +192,7 @@ pub(super) struct Guess {
     rng: Rng,
     /// Sizes are often equal, so most take this value.
     common: u64,
+    is_bold: bool,
     before: Vec<u64>,
     buffers: Vec<Buffer<u64>>,
 }
@@ -200,7 +204,8 @@ impl Guess {
     }
 
     fn argument(&mut self, usage: &Usage, device: &Device) -> cuweft::Result<Arg> {
-        if usage.is_pointer || usage.escapes && usage.bytes == 8 && self.rng.bool() {
+        if usage.is_pointer || self.is_bold && usage.escapes && usage.bytes == 8 && self.rng.bool()
+        {
             let words = self.contents(usage.element.unwrap_or(Type::B32));
             let buffer = device.buffer_from(&words)?;
             self.before.extend(words);
@@ -208,7 +213,9 @@ impl Guess {
             self.buffers.push(buffer);
             return Ok(arg);
         }
-        let size = if self.rng.bool() {
+        let size = if self.is_bold && self.rng.u8(..4) > 0 {
+            1
+        } else if self.rng.bool() {
             self.common
         } else {
             SIZES[self.rng.usize(..SIZES.len())]
