@@ -51,6 +51,10 @@ pub(super) fn with_gpu(file: &Path) -> Result<Vec<Verdict>> {
         Ok(
             match different.find(|(_, (a, b))| is_exact || !are_close(**a, **b)) {
                 None => verdict("close, with approximate instructions or floating-point atomics"),
+                Some((i, _)) if uses_order_of_atomics(source) => {
+                    verdict("different, as the order of its atomics allows")
+                        .because(format!("word {i}"))
+                }
                 Some((i, (a, b))) => verdict("different")
                     .because(format!("word {i}: CPU {a:016x}, GPU {b:016x}"))
                     .failure(),
@@ -88,6 +92,24 @@ fn is_approximate<'a>(module: &'a Module, function: &'a Function, seen: &mut Vec
         .functions()
         .filter(is_named)
         .any(|callee| is_approximate(module, callee, seen))
+}
+
+/// Whether `kernel` acts on what an atomic returns, as one that claims slots in a list does.
+fn uses_order_of_atomics(kernel: &Function) -> bool {
+    let code = cuweft_ptx::decode(kernel);
+    let mut tainted = vec![false; code.registers.len()];
+    code.steps.iter().any(|step| {
+        let mut inputs = step
+            .op
+            .inputs()
+            .into_iter()
+            .filter_map(|value| value.register());
+        let is_tainted = inputs.any(|register| tainted[register.0 as usize]);
+        for register in step.op.outputs() {
+            tainted[register.0 as usize] |= is_tainted || matches!(step.op, Op::Atomic { .. });
+        }
+        is_tainted && matches!(step.op, Op::Store { .. })
+    })
 }
 
 /// Whether two words are close as `f64`, as `f32` or as 16-bit floats.

@@ -2,7 +2,7 @@
 
 use cuweft_cpu::Launch;
 
-use crate::{kernel, run, shape};
+use crate::{kernel, module, run, shape};
 
 fn fault(declarations: &str, body: &str) -> String {
     let launch = Launch {
@@ -89,4 +89,30 @@ fn a_fault_ends_the_blocks_that_wait_for_it() {
                 spin: ld.volatile.u32 %r1, [%out]; setp.eq.u32 %p0, %r1, 0; @%p0 bra spin;";
     let fault = run(&kernel("", body), shape(100, 1024)).unwrap_err();
     assert_eq!(fault.site.unwrap().block, [90, 0, 0]);
+}
+
+#[test]
+fn limits_are_refused_before_anything_runs() {
+    for (body, expected) in [
+        (
+            ".local .b8 l[600000]; st.local.b8 [l], 1;",
+            "local memory exceeds 524288 bytes",
+        ),
+        (
+            ".shared .b8 s[1 << 30]; st.shared.b8 [s], 1;",
+            "shared memory exceeds",
+        ),
+        (
+            "call elsewhere;",
+            "the function `elsewhere` is not defined in this module",
+        ),
+    ] {
+        let refusal = module("", body).kernel("k").unwrap_err().to_string();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+    let declares_many = kernel(
+        "",
+        ".reg .b32 %x<4000000000>; mov.b32 %x3999999999, 7; st.u32 [%mine], %x3999999999;",
+    );
+    assert_eq!(run(&declares_many, shape(1, 1)).unwrap(), [7]);
 }
