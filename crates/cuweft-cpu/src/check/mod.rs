@@ -143,15 +143,11 @@ struct Watched<'a> {
 impl Watched<'_> {
     /// The commonest access in one step: a whole warp, consecutive words, and nothing to report.
     fn whole_warp(&mut self, visit: &Visit<'_>, first: Stamp, view: &Viewpoint<'_>) -> Option<()> {
+        // The positions of absent lanes are arbitrary.
+        (visit.lanes == u32::MAX && visit.positions.rises_by(visit.bytes.trailing_zeros()))
+            .then_some(())?;
         let start = visit.positions[0] as usize;
         let range = start..start + LANES * visit.bytes;
-        let is_consecutive = || {
-            range
-                .clone()
-                .step_by(visit.bytes)
-                .eq(visit.positions.iter().map(|&at| at as usize))
-        };
-        (visit.lanes == u32::MAX && is_consecutive()).then_some(())?;
         let cell = self.shadow.warp_cell(start - self.origin, visit.bytes)?;
         let has_gaps = self
             .storage

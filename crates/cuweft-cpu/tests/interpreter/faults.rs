@@ -116,3 +116,21 @@ fn limits_are_refused_before_anything_runs() {
     );
     assert_eq!(run(&declares_many, shape(1, 1)).unwrap(), [7]);
 }
+
+#[test]
+fn the_addresses_of_threads_that_skip_an_access_do_not_matter() {
+    let shifted = kernel("", "setp.gt.u32 %p0, %t, 0; @%p0 st.u32 [%mine+-4], %t;");
+    for checked in [false, true] {
+        assert_eq!(
+            run(
+                &shifted,
+                Launch {
+                    checked,
+                    ..shape(1, 4)
+                }
+            )
+            .unwrap(),
+            [1, 2, 3, 0]
+        );
+    }
+}
