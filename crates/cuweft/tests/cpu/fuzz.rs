@@ -91,10 +91,18 @@ fn mutate_characters(rng: &mut Rng, text: &mut String, donor: &str) {
     text.replace_range(span(rng, text, longest), &replacement);
 }
 
-/// Swaps a word for another of its sort, or copies a line, so that the result often still runs.
+/// Swaps a word for another of its sort, copies a line or guards one, so that much still runs.
 fn mutate_words(rng: &mut Rng, text: &mut String, donor: &str) {
     let is_word = |c: char| c.is_ascii_alphanumeric() || "_$%".contains(c);
     let at = rng.usize(..text.len());
+    if rng.u8(..5) == 0 {
+        let guard = if text.contains("%cp") {
+            " @%cp"
+        } else {
+            " @%p1"
+        };
+        return text.insert_str(text[..at].rfind(';').map_or(0, |end| end + 1), guard);
+    }
     if rng.u8(..4) == 0 {
         let source = if rng.bool() { text.as_str() } else { donor };
         let line = format!(
@@ -161,8 +169,9 @@ fn run(rng: &mut Rng, text: &str) -> Option<()> {
         .kernel(name)
         .ok()?;
     let buffer = Allocation::new(4096, "buffer").unwrap();
+    let stride = if rng.bool() { 1 } else { 4 };
     let contents: Vec<_> = (0..4096)
-        .map(|i| rng.u8(..) * u8::from(i % 4 == 0))
+        .map(|i| rng.u8(..) * u8::from(i % stride == 0))
         .collect();
     cuweft_cpu::memory::write(buffer.address(), &contents).unwrap();
     let parameters = buffer.address().to_le_bytes().repeat(8);
