@@ -13,8 +13,7 @@ use crate::survey::unit::Unit;
 pub(crate) const EDGE: f32 = 0.9;
 /// The same when the second has started early.
 pub(crate) const EARLY_EDGE: f32 = 0.7;
-/// The same for a kernel that fills the device, which also has to ramp up and drain.
-pub(crate) const BUSY_EDGE: f32 = 2.0;
+
 /// What a while node adds to each pass, and an if or switch node to its body.
 pub(crate) const CONDITIONAL: f32 = 3.6;
 /// What a graph pays for having parallel branches at all.

@@ -211,7 +211,7 @@ fn time_apart(stage: &Stage, survey: &Survey<'_>) -> f32 {
     let edge = if overlap::leaves_room(stage, survey) {
         cost::EARLY_EDGE
     } else {
-        cost::BUSY_EDGE
+        cost::EDGE
     };
     edge + update + stage.time(&survey.machine)
 }

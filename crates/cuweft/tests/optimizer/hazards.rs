@@ -200,9 +200,13 @@ fn one_block_stores_what_a_repeated_producer_makes() -> Result<()> {
         Operands::new(&mean, &x, &x).args(200),
     )?;
     f.in_blocks_of(256, "scaled_by", Operands::new(&out, &x, &mean))?;
-    assert_says(
-        &f.checked(&ExecOptions::default())?,
-        "repeated in every block",
+    let exec = f.checked(&ExecOptions::default())?;
+    assert_says(&exec, "repeated in every block");
+    let code = exec.generated_ptx().concat();
+    let publishing = code.lines().find(|line| line.contains("st.global"));
+    assert!(
+        publishing.is_some_and(|line| line.trim().starts_with('@')),
+        "{code}"
     );
     Ok(())
 }

@@ -407,10 +407,13 @@ impl<'a> Program<'a> {
         let f = self.f;
         let updates = (0..3).map(|_| self.update()).collect::<Result<Vec<_>>>()?;
         let mut as_written = f.exec(&ExecOptions::at(Level::None))?;
-        let mut expected = vec![f.results(&mut as_written)?];
+        let mut expected = vec![f.results(&mut as_written).context("as written")?];
         for update in &updates {
             self.apply(update, &mut as_written)?;
-            expected.push(f.results(&mut as_written)?);
+            expected.push(
+                f.results(&mut as_written)
+                    .context("as written, after an update")?,
+            );
         }
         for options in self.options() {
             let mut exec = f.exec(&options)?;

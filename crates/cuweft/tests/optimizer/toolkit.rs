@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use cuweft::ExecOptions;
+use cuweft::{ExecOptions, Ops, Shape};
 
 use crate::fixture::{Fixture, Operands, PTX, assert_planned, device, fusing};
 use crate::random::Program;
@@ -88,6 +88,26 @@ fn toolkit_finds_the_same_roundings_in_a_fused_kernel_as_in_its_members() -> Res
         roundings(&exec.generated_ptx()[0], &[], &mut fused)?;
         assert_eq!(fused, written, "{kernels:?}");
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the CUDA toolkit"]
+fn toolkit_finds_no_contraction_where_a_dead_store_prevented_one() -> Result<()> {
+    let f = Fixture::new()?;
+    let module = f
+        .device
+        .load_ptx(include_str!("../kernels/predicated.ptx"))?;
+    let (kernel, x) = (module.kernel("stored_product")?, f.noise(128)?);
+    f.with_temporaries(128, |[unread]| {
+        // SAFETY: both views have an element for each thread.
+        unsafe { f.launch(&kernel, Shape::new(1, 128), (&unread, &x)) }?;
+        f.map("product", &x, &x, &x).map(drop)
+    })?;
+    let (exec, mut counts) = (f.checked(&fusing())?, BTreeMap::new());
+    assert_planned(&exec, 1);
+    roundings(&exec.generated_ptx()[0], &[], &mut counts)?;
+    assert_eq!((counts["FMUL"], counts["FADD"], counts["FFMA"]), (2, 1, 0));
     Ok(())
 }
 
