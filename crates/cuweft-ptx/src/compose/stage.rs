@@ -67,6 +67,11 @@ impl Writer<'_> {
             },
         );
         emit!(self, "{done}:\nbar.sync 0;");
+        if prologue.team < self.recipe.threads {
+            // compute-sanitizer loses track of a barrier that threads wait at while others pass
+            // another, and would report races. A second one costs a few cycles.
+            emit!(self, "bar.sync 0;");
+        }
     }
 
     /// Splits the block into teams, each with `shared.1` bytes of shared memory from `shared.0` on.
