@@ -57,8 +57,15 @@ run_tests() {
     done
 }
 
+# Runs the compute-sanitizer tool $1, with the options that follow it.
+sanitize() {
+    local sanitizer=(compute-sanitizer --error-exitcode 99 --tool "$@")
+    attempt "$1 solve" "${sanitizer[@]}" "$bundle/solve"
+    attempt "$1 bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --seconds 0 "${bench_arguments[@]:---small}"
+}
+
 run_part() {
-    local matrix tool
+    local matrix
     case $1 in
     tests) run_tests 'tests/*' ;;
     tests/*) run_tests "$1" ;;
@@ -70,11 +77,11 @@ run_part() {
         ;;
     bench) attempt bench "$bundle/cuweft-bench" "${matrices[@]/#/--matrix=}" "${bench_arguments[@]}" ;;
     sanitize)
-        for tool in memcheck racecheck; do
-            local sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 99)
-            attempt "$tool solve" "${sanitizer[@]}" "$bundle/solve"
-            attempt "$tool bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --seconds 0 "${bench_arguments[@]:---small}"
-        done
+        # Reading back a capture asks the driver questions that are meant to fail.
+        sanitize memcheck --report-api-errors no
+        # In a conditional's body, racecheck reports hazards between separate kernels, which share
+        # no shared memory. So it is kept to the generated kernels.
+        sanitize racecheck --kernel-name kns=cuweft_
         ;;
     esac
 }
