@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 
 use super::fills::{FillState, Fills};
 use super::node::edge_data;
+use super::turns::Turns;
 use super::{Node, OwnedGraph, add_node};
 use crate::capture::ForeignGraph;
 use crate::context::{Context, Handle};
@@ -223,8 +224,12 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn body(&mut self, body: BodyId, graph: CUgraph) -> Result<()> {
+        let mut turns = Turns::of(self.plan, body);
         for &id in self.plan.order().nodes_in(body) {
             self.gather_inputs(id);
+            let before = turns.extra_input(id);
+            self.inputs
+                .extend(before.map(|before| self.lowered.nodes[before.index()].0));
             let node = self.node(id, graph).map_err(|error| match error {
                 Error::AtNode(..) => error,
                 _ => Error::AtNode(id, Box::new(error)),

@@ -4,6 +4,7 @@ mod executable;
 mod fills;
 mod lower;
 mod node;
+mod turns;
 
 use std::ptr;
 

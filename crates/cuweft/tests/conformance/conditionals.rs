@@ -285,3 +285,26 @@ fn work_given_to_the_outer_path_or_stream_inside_a_body_is_refused() -> Result<(
         Ok(())
     })
 }
+
+/// ```text
+/// fill - while
+///        switch
+/// ```
+#[test]
+fn a_switch_beside_a_loop_runs_launch_after_launch() -> Result<()> {
+    check(|f| {
+        let (left, x, (graph, path)) = (f.ints(&[0])?, f.ints(&[0])?, f.graph());
+        path.fork().switch(&f.ints(&[1])?, 3, |index, body| {
+            f.add(body, &x, index as i32)
+        })?;
+        path.fill(&left, 5)?;
+        let again = graph.condition(Some(1))?;
+        path.while_nonzero(&again, |body| {
+            body.push(f.single("count_down", (&again, &left))?)
+        })?;
+        let mut exec = f.exec(&graph)?;
+        (0..500).try_for_each(|_| exec.launch(&f.stream).map(drop))?;
+        assert_eq!([x.read()?, left.read()?], [[500], [0]]);
+        Ok(())
+    })
+}
