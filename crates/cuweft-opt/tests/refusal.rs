@@ -2,8 +2,8 @@
 
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{
-    BodyId, Buffer, DeviceId, DeviceInfo, DeviceKind, Edge, Fill, Graph, Kernel, MemoryKind, Node,
-    Op, Placed, Storage,
+    BodyId, Buffer, Condition, ConditionInfo, Conditional, ConditionalKind, DeviceId, DeviceInfo,
+    DeviceKind, Edge, Fill, Graph, Kernel, MemoryKind, Node, Op, Placed, Storage, Test,
 };
 use cuweft_opt::{Devices, Options, Plan};
 
@@ -37,6 +37,29 @@ impl Devices for WithoutCompiler {
     fn blocks_per_multiprocessor(&self, _: &Kernel, _: u32, _: u32) -> u32 {
         unreachable!("no kernel was loaded")
     }
+}
+
+#[test]
+fn a_refused_conditional_is_not_absorbed_again() {
+    let mut graph = Graph::default();
+    let condition = Condition::new(ConditionInfo { default: Some(1) });
+    graph
+        .body_mut(BodyId::ROOT)
+        .conditions
+        .push(condition.clone());
+    let conditional = Conditional {
+        kind: ConditionalKind::If,
+        test: Test::Condition(condition),
+        device: WithoutCompiler.main(),
+        bodies: vec![graph.add_body()],
+    };
+    graph.add(BodyId::ROOT, Node::new(Op::Conditional(conditional)), &[]);
+    let written = Verified::new(graph, DeviceKind::Cpu).expect("a valid graph");
+    let plan = Plan::new(&written, &Options::default(), &WithoutCompiler, None).expect("a plan");
+    assert!(
+        plan.explain(&written)
+            .contains("conditional: the device refused")
+    );
 }
 
 #[test]

@@ -274,6 +274,7 @@ fn conditional_times(task: &Task, node: NodeId, bodies: &[Schedule], survey: &Su
         1.0
     };
     let can_move = conditional.device == survey.machine.device
+        && survey.history.slack(node).wall.is_none()
         && matches!(&conditional.test, Test::Condition(condition) if is_set_by_units(condition, survey))
         && !(conditional.kind == ConditionalKind::While && reads_host_memory(task, survey))
         && Filling::default().take(task, survey);

@@ -237,11 +237,9 @@ impl Registers<'_> {
                 && !are_disjoint(load, store)
         });
         let is_read_later = || {
-            !self.store.is_private()
-                || self
-                    .survey
-                    .later_readers(self.store, store.node)
-                    .any(|reader| !self.nodes.contains(&reader))
+            self.survey.is_read_later(self.store, store.node, |reader| {
+                self.nodes.contains(&reader)
+            })
         };
         is_read_here || overwritten_in.is_none() && is_read_later()
     }

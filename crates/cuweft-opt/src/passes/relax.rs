@@ -43,10 +43,8 @@ fn is_dead(unit: &Unit<'_>, survey: &Survey<'_>) -> bool {
         reader == unit.node || matches!(survey.roles[reader.index()], Role::Dead(_))
     };
     written.peek().is_some()
-        && written.all(|touch| {
-            let store = &survey.stores[&touch.store];
-            store.is_private() && survey.later_readers(store, unit.node).all(is_dead)
-        })
+        && written
+            .all(|touch| !survey.is_read_later(&survey.stores[&touch.store], unit.node, is_dead))
 }
 
 /// The units of a region, and what each must follow.

@@ -10,7 +10,7 @@ use cuweft_ir::{
     Attributes, BodyId, Buffer, DeviceInfo, EdgeKind, Launch, MemoryKind, NodeId, Op, Target,
 };
 use cuweft_ptx::analysis::Obstacle;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::cost::Machine;
 use crate::passes::copies;
@@ -21,6 +21,9 @@ use unit::{StoreId, Unit};
 
 /// The most static shared memory that a kernel may declare.
 pub(crate) const MAX_SHARED_BYTES: u32 = 48 << 10;
+
+/// A temporary with more readers than this is not searched for stores that none of them reads.
+const MAX_READERS: usize = 1024;
 
 pub(crate) enum Role<'a> {
     /// It runs as written, and nothing moves across it.
@@ -113,9 +116,10 @@ impl<'a> Survey<'a> {
         survey
             .roles
             .resize_with(written.node_slots(), || Role::Nothing);
+        let special = ends_of_special_edges(written);
         for body in written.bodies() {
             for &id in written.order().nodes_in(body) {
-                let role = survey.role(id, device);
+                let role = survey.role(id, device, &special);
                 survey.record(id, &role);
                 survey.roles[id.index()] = role;
             }
@@ -147,20 +151,17 @@ impl<'a> Survey<'a> {
             && self.written.order().precedes(self.written, earlier, later)
     }
 
-    fn role(&self, id: NodeId, device: &DeviceInfo) -> Role<'a> {
+    fn role(&self, id: NodeId, device: &DeviceInfo, special: &FxHashSet<NodeId>) -> Role<'a> {
         let (written, wall) = (self.written, |reason| Role::Wall(Why::Because(reason)));
         let (node, slack) = (&written[id], self.history.slack(id));
-        let has_special_edge = written
-            .inputs(id)
-            .iter()
-            .any(|edge| edge.kind != EdgeKind::Full)
-            || (written.outputs(id).iter()).any(|&to| written.edge(id, to) != Some(EdgeKind::Full));
         match &node.op {
             _ if let Some(why) = &slack.wall => Role::Wall(why.clone()),
             Op::Empty | Op::Alloc(_) => Role::Nothing,
             Op::Free(buffer) if buffer.is_graph_buffer() => Role::Nothing,
             op if !op.kind().can_be_disabled() => Role::Wall(Why::Kind),
-            _ if has_special_edge => wall("it has a programmatic or launch-order edge of its own"),
+            _ if special.contains(&id) => {
+                wall("it has a programmatic or launch-order edge of its own")
+            }
             _ if !node.enabled => wall("it is disabled, and may be enabled again"),
             op if op.is_no_op() => Role::Nothing,
             op if op.device() != Some(device.id) => {
@@ -270,27 +271,39 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// The nodes that may read what `writer` stores in a private temporary.
-    pub(crate) fn later_readers(
+    /// Whether anything but the `ignored` nodes may read what `writer` puts in a store.
+    pub(crate) fn is_read_later(
         &self,
-        store: &'a Store,
+        store: &Store,
         writer: NodeId,
-    ) -> impl Iterator<Item = NodeId> {
+        ignored: impl Fn(NodeId) -> bool,
+    ) -> bool {
         // In its own body a temporary starts afresh on each pass, so earlier nodes see nothing.
         let home = store
             .home
             .filter(|&home| home == self.written.body_of(writer));
-        let is_earlier = move |reader| {
+        let is_earlier = |reader| {
             let beside = home.and_then(|home| self.written.lift(reader, home));
             beside.is_some_and(|beside| self.position(beside) < self.position(writer))
         };
-        store
-            .readers
-            .iter()
-            .rev()
-            .copied()
-            .filter(move |&reader| !is_earlier(reader))
+        !store.is_private()
+            || store.readers.len() > MAX_READERS
+            || store
+                .readers
+                .iter()
+                .rev()
+                .any(|&reader| !ignored(reader) && !is_earlier(reader))
     }
+}
+
+fn ends_of_special_edges(written: &Verified) -> FxHashSet<NodeId> {
+    let edges = written
+        .nodes()
+        .flat_map(|(to, _)| written.inputs(to).iter().map(move |edge| (edge, to)));
+    edges
+        .filter(|(edge, _)| edge.kind != EdgeKind::Full)
+        .flat_map(|(edge, to)| [edge.from, to])
+        .collect()
 }
 
 pub(crate) fn store_of(target: &Target) -> StoreId {
