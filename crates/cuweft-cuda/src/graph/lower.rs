@@ -15,7 +15,6 @@ use smallvec::SmallVec;
 
 use super::fills::{FillState, Fills};
 use super::node::edge_data;
-use super::turns::Turns;
 use super::{Node, OwnedGraph, add_node};
 use crate::capture::ForeignGraph;
 use crate::context::{Context, Handle};
@@ -224,12 +223,16 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn body(&mut self, body: BodyId, graph: CUgraph) -> Result<()> {
-        let mut turns = Turns::of(self.plan, body);
+        let mut last_conditional = None;
         for &id in self.plan.order().nodes_in(body) {
             self.gather_inputs(id);
-            let before = turns.extra_input(id);
-            self.inputs
-                .extend(before.map(|before| self.lowered.nodes[before.index()].0));
+            // Two conditionals that run side by side fault now and then on driver 580.
+            if let Op::Conditional(_) = self.plan[id].op
+                && let Some(before) = last_conditional.replace(id)
+                && self.plan.edge(before, id).is_none()
+            {
+                self.inputs.push(self.lowered.nodes[before.index()].0);
+            }
             let node = self.node(id, graph).map_err(|error| match error {
                 Error::AtNode(..) => error,
                 _ => Error::AtNode(id, Box::new(error)),

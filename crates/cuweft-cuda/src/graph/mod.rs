@@ -4,7 +4,6 @@ mod executable;
 mod fills;
 mod lower;
 mod node;
-mod turns;
 
 use std::ptr;
 

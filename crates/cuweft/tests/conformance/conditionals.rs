@@ -286,25 +286,27 @@ fn work_given_to_the_outer_path_or_stream_inside_a_body_is_refused() -> Result<(
     })
 }
 
-/// ```text
-/// fill - while
-///        switch
-/// ```
+/// Handed to driver 580 as written, such a graph faults within a few thousand launches.
 #[test]
-fn a_switch_beside_a_loop_runs_launch_after_launch() -> Result<()> {
+fn unordered_conditionals_run_launch_after_launch() -> Result<()> {
     check(|f| {
-        let (left, x, (graph, path)) = (f.ints(&[0])?, f.ints(&[0])?, f.graph());
-        path.fork().switch(&f.ints(&[1])?, 3, |index, body| {
-            f.add(body, &x, index as i32)
+        let (picks, (graph, start)) = (f.ints(&[0, 0])?, f.graph());
+        for _ in 0..2 {
+            let (path, left, again) = (start.fork(), f.ints(&[0])?, graph.condition(Some(1))?);
+            path.fill(&left, 5)?;
+            path.while_nonzero(&again, |body| {
+                body.push(f.single("count_down", (&again, &left))?)
+            })?;
+        }
+        let (first, second) = (picks.slice(..1)?, picks.slice(1..)?);
+        graph.switch(&f.ints(&[1])?, 3, |index, body| {
+            f.add(body, &first, index as i32)
         })?;
-        path.fill(&left, 5)?;
-        let again = graph.condition(Some(1))?;
-        path.while_nonzero(&again, |body| {
-            body.push(f.single("count_down", (&again, &left))?)
-        })?;
+        graph.if_nonzero(Test::NewCondition, |body| f.add(body, &second, 1))?;
         let mut exec = f.exec(&graph)?;
-        (0..500).try_for_each(|_| exec.launch(&f.stream).map(drop))?;
-        assert_eq!([x.read()?, left.read()?], [[500], [0]]);
+        let launches = if f.device.is_gpu() { 20_000 } else { 20 };
+        (0..launches).try_for_each(|_| f.launch(&mut exec))?;
+        assert_eq!(picks.read()?, [launches; 2]);
         Ok(())
     })
 }
