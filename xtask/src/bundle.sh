@@ -60,7 +60,8 @@ run_tests() {
 # Runs the compute-sanitizer tool $1, with the options that follow it.
 sanitize() {
     local sanitizer=(compute-sanitizer --error-exitcode 99 --tool "$@")
-    attempt "$1 solve" "${sanitizer[@]}" "$bundle/solve"
+    # The example's problem does not finish in 90 s under racecheck; the benchmarks have a smaller one.
+    [ "$1" = racecheck ] || attempt "$1 solve" "${sanitizer[@]}" "$bundle/solve"
     attempt "$1 bench" "${sanitizer[@]}" "$bundle/cuweft-bench" --seconds 0 "${bench_arguments[@]:---small}"
 }
 
