@@ -232,5 +232,8 @@ fn tiny_node_us() -> Result<f64> {
         graph.instantiate_with(&device, &ExecOptions::at(Level::None))?,
         device.stream()?,
     );
-    Ok(median_us(|| Ok(exec.launch(&stream)?.wait()?))? / NODES as f64)
+    // One launch is so short that a moment's noise would cover most of the samples.
+    const LAUNCHES: usize = 50;
+    let replay = || (0..LAUNCHES).try_for_each(|_| Ok(exec.launch(&stream)?.wait()?));
+    Ok(median_us(replay)? / (LAUNCHES * NODES) as f64)
 }
