@@ -234,9 +234,6 @@ pub trait Executable: Any + Send + Sync {
     /// no free node. It is asked for once a launch for each such buffer.
     fn output(&mut self, buffer: &Buffer) -> Result<Box<dyn Memory>>;
 
-    /// The address that its memory node gives a graph buffer, if that is the same in every launch.
-    fn address_of(&self, buffer: &Buffer) -> Option<u64>;
-
     /// Gives a node a new op for later launches. Neither op is a no-op, and the change has passed
     /// [`cuweft_ir::update::in_place`]. On an error the node is as it was.
     fn set_op(&mut self, node: NodeId, op: &Op, addresses: &Addresses) -> Result<()>;

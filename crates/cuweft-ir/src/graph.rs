@@ -468,14 +468,6 @@ impl Graph {
         self.entry_mut(to).inputs.push(edge);
     }
 
-    /// Removes an edge and returns its kind, if it was there.
-    pub fn remove_edge(&mut self, from: NodeId, to: NodeId) -> Option<EdgeKind> {
-        let kind = self.edge(from, to)?;
-        self.entry_mut(from).outputs.retain(|output| *output != to);
-        self.entry_mut(to).inputs.retain(|edge| edge.from != from);
-        Some(kind)
-    }
-
     /// Removes many edges, each from a node to a node, visiting each node's lists once.
     pub fn remove_edges(&mut self, edges: &FxHashSet<(NodeId, NodeId)>) {
         let (sources, targets): (FxHashSet<_>, FxHashSet<_>) = edges.iter().copied().unzip();

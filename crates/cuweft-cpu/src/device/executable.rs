@@ -122,10 +122,6 @@ impl backend::Executable for Executable {
         )))
     }
 
-    fn address_of(&self, _: &Buffer) -> Option<u64> {
-        None
-    }
-
     fn set_op(&mut self, id: NodeId, op: &Op, _: &Addresses) -> Result<()> {
         check_supported(op)?;
         self.edit(id, |node| node.op = op.clone());

@@ -167,13 +167,6 @@ impl backend::Executable for Executable {
         })
     }
 
-    fn address_of(&self, buffer: &Buffer) -> Option<u64> {
-        self.source
-            .buffers
-            .get(&buffer.id())
-            .map(GraphBuffer::address)
-    }
-
     fn set_op(&mut self, node: NodeId, op: &Op, addresses: &Addresses) -> Result<()> {
         if let Op::Fill(fill) = op {
             let enabled = self.source.fills.states[&node].enabled;

@@ -244,11 +244,6 @@ impl Verified {
     pub fn replace(&mut self, id: NodeId, node: Arc<Node>) -> Arc<Node> {
         self.graph.replace(id, node)
     }
-
-    /// The graph, to edit it.
-    pub fn into_graph(self) -> Graph {
-        self.graph
-    }
 }
 
 /// Checks that everything that the op refers to belongs to one back end.

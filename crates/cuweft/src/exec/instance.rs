@@ -25,7 +25,7 @@ pub(super) struct Instance<E: ?Sized + Send + 'static = dyn Executable> {
     pub(super) plan: Plan,
     pub(super) expanded: Verified,
     pub(super) addresses: Addresses,
-    arenas: Vec<Placed>,
+    _arenas: Vec<Placed>,
     pub(super) summary: Summary,
 }
 
@@ -105,7 +105,7 @@ impl<E: ?Sized + Send> Instance<E> {
             plan,
             expanded,
             addresses,
-            arenas,
+            _arenas: arenas,
             summary,
         })
     }
@@ -132,12 +132,7 @@ impl Instance {
 
     /// The bytes that its arenas hold.
     pub(super) fn arena_bytes(&self) -> u64 {
-        self.plan
-            .arenas()
-            .iter()
-            .zip(&self.arenas)
-            .map(|(arena, _)| arena.bytes)
-            .sum()
+        self.plan.arenas().iter().map(|arena| arena.bytes).sum()
     }
 
     /// Whether a graph buffer has been pinned since, so that it is no longer where the user thinks.
