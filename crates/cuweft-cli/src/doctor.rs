@@ -92,8 +92,12 @@ fn cpu() -> String {
 
 /// Compiles a kernel, since the library may load and still lack its other half.
 fn nvrtc() -> Result<String, String> {
-    let ptx = Nvrtc::system()
-        .and_then(|nvrtc| nvrtc.compile("empty.cu", "__global__ void empty() {}", &[]));
+    let (source, architecture) = (
+        "__global__ void empty() {}",
+        Device::cpu(0).info().architecture,
+    );
+    let ptx =
+        Nvrtc::system().and_then(|nvrtc| nvrtc.compile("empty.cu", source, architecture, &[]));
     let module = cuweft_ptx::parse(&ptx.map_err(|error| error.to_string())?);
     Ok(format!(
         "writes PTX {}",

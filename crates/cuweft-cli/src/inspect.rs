@@ -94,22 +94,13 @@ fn read(options: &Options) -> Result<Module> {
 fn compile(file: &Path, source: &str, options: &[String]) -> Result<String> {
     let folder = std::path::absolute(file)?.with_file_name("");
     let include = format!("--include-path={}", folder.display());
-    let mut options: Vec<_> = options
+    let options: Vec<_> = options
         .iter()
         .map(String::as_str)
         .chain([include.as_str()])
         .collect();
-    let target = format!(
-        "-arch=compute_{}",
-        cuweft::Device::cpu(0).info().architecture
-    );
-    if !options
-        .iter()
-        .any(|option| option.starts_with("-arch") || option.starts_with("--gpu-architecture"))
-    {
-        options.push(&target);
-    }
-    Ok(Nvrtc::system()?.compile(&file.to_string_lossy(), source, &options)?)
+    let architecture = cuweft::Device::cpu(0).info().architecture;
+    Ok(Nvrtc::system()?.compile(&file.to_string_lossy(), source, architecture, &options)?)
 }
 
 fn type_of(param: &Variable) -> String {
@@ -135,7 +126,7 @@ impl Findings<'_> {
                 Some((false, false)) | None => "",
             };
             lines.push(
-                format!("  parameter {index:<3}{:10}{usage}", type_of(param))
+                format!("  parameter {:<3}{:10}{usage}", index + 1, type_of(param))
                     .trim_end()
                     .to_owned(),
             );

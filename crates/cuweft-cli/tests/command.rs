@@ -45,9 +45,9 @@ fn printed(output: Output) -> String {
 fn inspect_tells_pointers_from_sizes() {
     let text = printed(inspect("plain.ptx", PTX, &[]));
     let expected = "copy
-  parameter 0  u64       writes
-  parameter 1  u64
-  parameter 2  u64       reads
+  parameter 1  u64       writes
+  parameter 2  u64
+  parameter 3  u64       reads
   rewritable   yes
   runs on CPU  yes
 ";
@@ -129,7 +129,7 @@ fn toolkit_compiles_cuda_for_inspection() {
         "\u{feff}extern \"C\" __global__ void scale(float* x) { x[threadIdx.x] *= BY; }\r\n";
     let text = printed(inspect("scale.cu", source, &["--", "-DBY=3"]));
     assert!(
-        text.starts_with("scale\n  parameter 0  u64       reads and writes\n"),
+        text.starts_with("scale\n  parameter 1  u64       reads and writes\n"),
         "{text}"
     );
     assert!(

@@ -30,7 +30,7 @@ mod version;
 
 pub use capture::{
     Allocation, CapturedCopy, CapturedFill, CapturedGraph, CopyEnds, Functions, HELD_TEMPORARIES,
-    Listing, Outcome, Work,
+    Listing, Outcome, Work, spans,
 };
 pub use device::{Device, device, device_count};
 pub use graph::{Executable, LoweredGraph};

@@ -30,12 +30,8 @@ impl Device {
     pub fn compile(&self, name: &str, source: &str, options: &[&str]) -> Result<Module> {
         let _span = tracing::debug_span!("nvrtc", name).entered();
         let info = self.backend()?.info();
-        let target = format!("--gpu-architecture=compute_{}", info.architecture);
-        let names_target =
-            |option: &&str| option.starts_with("-arch") || option.starts_with("--gpu-architecture");
-        let own = (!options.iter().any(names_target)).then_some(target.as_str());
-        let options: Vec<_> = options.iter().copied().chain(own).collect();
-        let ptx = (Nvrtc::system().and_then(|nvrtc| nvrtc.compile(name, source, &options)))
+        let ptx = Nvrtc::system()
+            .and_then(|nvrtc| nvrtc.compile(name, source, info.architecture, options))
             .map_err(DeviceError::from)?;
         self.load_ptx(&nvrtc::restamp(ptx, info.driver_version))
     }

@@ -186,6 +186,18 @@ pub(crate) fn same_device(what: &'static str, found: DeviceId, expected: DeviceI
     Ok(())
 }
 
+/// Refuses a graph buffer outside its graph.
+pub(crate) fn never_allocated(buffer: &cuweft_ir::Buffer) -> Error {
+    let buffer = buffer.to_string();
+    Problem::NeverAllocated { buffer }.into()
+}
+
+/// Little-endian bytes as one number.
+pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
+    let digits = bytes.iter().rev().map(|byte| format!("{byte:02x}"));
+    format!("0x{}", digits.collect::<String>())
+}
+
 /// Reads an environment variable; unset and empty are the same.
 pub(crate) fn setting<T>(
     variable: &str,

@@ -36,7 +36,7 @@ pub(super) fn hold(captured: OwnedGraph, allocations: Vec<Range<u64>>) -> Result
     let claims = {
         let _choosing = context.graph_addresses.lock();
         drop(captured);
-        let claims = spans(allocations)
+        let claims = spans(allocations, GAP_BYTES)
             .into_iter()
             .map(|span| claim(context, &span));
         claims.collect::<Result<Vec<_>>>()?
@@ -48,10 +48,11 @@ pub(super) fn hold(captured: OwnedGraph, allocations: Vec<Range<u64>>) -> Result
         .collect()
 }
 
-fn spans(mut allocations: Vec<Range<u64>>) -> Vec<Range<u64>> {
+/// The ranges in order, with those less than `gap` apart joined.
+pub fn spans(mut allocations: Vec<Range<u64>>, gap: u64) -> Vec<Range<u64>> {
     allocations.sort_unstable_by_key(|range| range.start);
     allocations.dedup_by(|next, span| {
-        let joins = next.start < span.end + GAP_BYTES;
+        let joins = next.start < span.end + gap;
         if joins {
             span.end = span.end.max(next.end);
         }
@@ -140,7 +141,7 @@ mod tests {
     fn near_and_reused_allocations_share_a_span_and_far_ones_do_not() {
         let far = 1024 + GAP_BYTES;
         assert_eq!(
-            spans(vec![far..far + 1, 512..1024, 0..100, 0..700]),
+            spans(vec![far..far + 1, 512..1024, 0..100, 0..700], GAP_BYTES),
             [0..1024, far..far + 1]
         );
     }

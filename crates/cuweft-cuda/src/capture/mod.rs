@@ -29,7 +29,7 @@ pub use allocation::Allocation;
 pub(crate) use foreign::Contents;
 pub(crate) use foreign::ForeignGraph;
 pub use functions::Functions;
-pub use held::HELD_TEMPORARIES;
+pub use held::{HELD_TEMPORARIES, spans};
 pub use read::{Listing, Work};
 pub use transfer::{CapturedCopy, CapturedFill, CopyEnds};
 

@@ -82,9 +82,20 @@ impl Nvrtc {
         Self { table }
     }
 
-    /// Compiles `source` to PTX. Messages refer to it as `name`.
-    pub fn compile(&self, name: &str, source: &str, options: &[&str]) -> Result<String, Error> {
-        let options = options.iter().map(|option| c_string("an option", option));
+    /// Compiles `source` to PTX. Messages refer to it as `name`. The target is `architecture`, as in
+    /// `90`, unless the options name one.
+    pub fn compile(
+        &self,
+        name: &str,
+        source: &str,
+        architecture: u32,
+        options: &[&str],
+    ) -> Result<String, Error> {
+        let target = format!("--gpu-architecture=compute_{architecture}");
+        let names_target =
+            |option: &&str| option.starts_with("-arch") || option.starts_with("--gpu-architecture");
+        let own = (!options.iter().any(names_target)).then_some(target.as_str());
+        let options = (options.iter().copied().chain(own)).map(|it| c_string("an option", it));
         let options = options.collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         // NVRTC takes a byte-order mark for a token.
@@ -201,7 +212,7 @@ mod tests {
     fn compile(source: &str, options: &[&str]) -> Result<String, Error> {
         Nvrtc::system()
             .unwrap()
-            .compile("store.cu", source, options)
+            .compile("store.cu", source, 90, options)
     }
 
     #[test]
@@ -243,7 +254,7 @@ mod tests {
     fn a_nul_byte_is_refused_rather_than_ending_the_source() {
         // SAFETY: no entry is reached.
         let nvrtc = unsafe { Nvrtc::new(Table::default()) };
-        let error = nvrtc.compile("store.cu", "int\0 x;", &[]).unwrap_err();
+        let error = nvrtc.compile("store.cu", "int\0 x;", 90, &[]).unwrap_err();
         assert_eq!(error.to_string(), "the source holds a NUL byte at offset 3");
     }
 }

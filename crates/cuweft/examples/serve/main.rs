@@ -14,8 +14,6 @@ use cuweft::{
     Shape, Staging, Stream, View,
 };
 
-use memory::{Gauge, Mib};
-
 const LAYERS: i32 = 4;
 const SHAPES: usize = 32;
 const LARGEST_BATCH: usize = 256;
@@ -42,19 +40,22 @@ fn main() -> anyhow::Result<()> {
             .load_ptx(include_str!("serve.ptx"))?
             .kernel("layer")?,
     );
-    let gauge = Gauge::new(&device)?;
     println!("{} ({})\n", device.info().name, device.id());
-    many_shapes(&device, &model, &gauge)?;
+    many_shapes(&device, &model)?;
 
     let is_over = AtomicBool::new(options.alone);
     std::thread::scope(|scope| {
         let builder = scope.spawn(|| build_graphs(&device, &model, &is_over));
-        let served = serve(&device, &model, &gauge, options.replays as usize);
+        let served = serve(&device, &model, options.replays as usize);
         is_over.store(true, Ordering::Relaxed);
         let built = builder.join().expect("the builder does not panic")?;
         println!("graphs built, launched and dropped meanwhile: {built}");
         served
     })
+}
+
+fn mib(bytes: u64) -> String {
+    format!("{:.2}", bytes as f64 / f64::from(1 << 20))
 }
 
 struct Model(Kernel);
@@ -93,7 +94,7 @@ impl Model {
 }
 
 /// Runs shapes of 1 to `SHAPES` units, smallest first, so that the arena has to keep growing.
-fn many_shapes(device: &Device, model: &Model, gauge: &Gauge) -> anyhow::Result<()> {
+fn many_shapes(device: &Device, model: &Model) -> anyhow::Result<()> {
     let unit = if device.is_gpu() { 4 << 20 } else { 4 << 10 };
     let (input, output) = (device.buffer(SHAPES * unit)?, device.buffer(SHAPES * unit)?);
     let write = |path: &Path, units: usize| {
@@ -110,7 +111,7 @@ fn many_shapes(device: &Device, model: &Model, gauge: &Gauge) -> anyhow::Result<
         (1..=SHAPES).map(planned).sum::<Result<u64>>()?,
     );
 
-    let (stream, before) = (device.stream()?, gauge.device()?);
+    let (stream, before) = (device.stream()?, memory::in_use(device)?);
     let mut cache = ExecCache::new(device, options.clone())?;
     device.reset_graph_memory_peaks()?;
     for (amount, units) in (1..).zip((1..=SHAPES).chain(1..=SHAPES)) {
@@ -122,7 +123,7 @@ fn many_shapes(device: &Device, model: &Model, gauge: &Gauge) -> anyhow::Result<
     }
     let (peak, taken) = (
         device.graph_memory()?.used_peak,
-        gauge.device()?.saturating_sub(before),
+        memory::in_use(device)?.saturating_sub(before),
     );
     println!("{SHAPES} shapes");
     for (what, bytes) in [
@@ -133,7 +134,7 @@ fn many_shapes(device: &Device, model: &Model, gauge: &Gauge) -> anyhow::Result<
     ] {
         println!(
             "  {what:32}{:>10} MiB {:6.2}x",
-            Mib(bytes),
+            mib(bytes),
             bytes as f64 / largest as f64
         );
     }
@@ -194,7 +195,7 @@ impl Server<'_> {
     }
 }
 
-fn serve(device: &Device, model: &Model, gauge: &Gauge, replays: usize) -> anyhow::Result<()> {
+fn serve(device: &Device, model: &Model, replays: usize) -> anyhow::Result<()> {
     let (stream, mut random) = (device.stream()?, fastrand::Rng::with_seed(0));
     let mut server = Server {
         model,
@@ -217,8 +218,8 @@ fn serve(device: &Device, model: &Model, gauge: &Gauge, replays: usize) -> anyho
             *time = server.time_request(random.usize(1..=LARGEST_BATCH), &mut random)?;
         }
         served += part.len();
-        let host = memory::resident().map_or("unknown".into(), |bytes| Mib(bytes).to_string());
-        println!("{served:>10}{host:>12}{:>12}", Mib(gauge.device()?));
+        let host = memory::resident().map_or("unknown".into(), mib);
+        println!("{served:>10}{host:>12}{:>12}", mib(memory::in_use(device)?));
     }
     times.sort_unstable();
     let [p50, p99, p999] = [500, 990, 999].map(|permille| times[replays * permille / 1000]);

@@ -1,9 +1,6 @@
 //! Memory as the system sees it, so that what the driver takes counts too.
 
-use std::fmt;
-
-use anyhow::{Result, ensure};
-use cuweft::{Device, Ops, Stream};
+use cuweft::{Device, Error, Result};
 use libloading::Library;
 
 const DRIVER: &str = if cfg!(windows) {
@@ -14,14 +11,6 @@ const DRIVER: &str = if cfg!(windows) {
 
 type MemGetInfo = unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> u32;
 
-pub(crate) struct Mib(pub(crate) u64);
-
-impl fmt::Display for Mib {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{:.2}", self.0 as f64 / f64::from(1 << 20)))
-    }
-}
-
 /// The bytes of this process that are in host memory. Only Linux says.
 pub(crate) fn resident() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
@@ -31,34 +20,21 @@ pub(crate) fn resident() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
-pub(crate) struct Gauge {
-    stream: Stream,
-    driver: Option<Library>,
-}
-
-impl Gauge {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        // SAFETY: cuweft has loaded this library already.
-        let driver = device.is_gpu().then(|| unsafe { Library::new(DRIVER) });
-        Ok(Self {
-            stream: device.stream()?,
-            driver: driver.transpose()?,
-        })
+/// The bytes that a GPU which this thread has used has given out, to any process. On the CPU device,
+/// those of graph buffers.
+pub(crate) fn in_use(device: &Device) -> Result<u64> {
+    if !device.is_gpu() {
+        return Ok(device.graph_memory()?.used);
     }
-
-    /// All the memory in use on a GPU; on the CPU device, that of graph buffers.
-    pub(crate) fn device(&self) -> Result<u64> {
-        let Some(driver) = &self.driver else {
-            return Ok(self.stream.device().graph_memory()?.used);
-        };
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: that is the function's type, the context is current, and no work is submitted.
-        let status = unsafe {
-            let ask = driver.get::<MemGetInfo>(b"cuMemGetInfo_v2")?;
-            self.stream
-                .foreign(&[], |_| Ok(ask(&mut free, &mut total)))?
-        };
-        ensure!(status == 0, "cuMemGetInfo failed with code {status}");
-        Ok((total - free) as u64)
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: cuweft has loaded this library already, and that is the function's type.
+    let status = unsafe {
+        let driver = Library::new(DRIVER).map_err(Error::other)?;
+        let ask = driver.get::<MemGetInfo>(b"cuMemGetInfo_v2");
+        ask.map_err(Error::other)?(&mut free, &mut total)
+    };
+    match status {
+        0 => Ok((total - free) as u64),
+        _ => Err(Error::other(format!("cuMemGetInfo failed with {status}"))),
     }
 }

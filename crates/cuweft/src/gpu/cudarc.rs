@@ -18,7 +18,7 @@ use cuweft_cuda::driver::sys::CUstream;
 use cuweft_ir::verify::Problem;
 use cuweft_ir::{self as ir, Access, MemoryKind};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, never_allocated, same_device};
 use crate::ordering::{Borrow, Span};
 use crate::stream::{Hold, Work, capture};
 use crate::{Buffer, Device, Kernel, Recorder, Shape, Stream, View};
@@ -97,7 +97,7 @@ impl SharedStream {
     #[track_caller]
     pub fn adopt<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Buffer<T>> {
         let device = Device::from_cudarc(slice.context())?;
-        crate::error::same_device("slice", device.id(), self.device().id())?;
+        same_device("slice", device.id(), self.device().id())?;
         let (home, len) = (Arc::clone(slice.stream()), slice.len());
         // Taking the pointer has the slice's own stream wait for its events.
         let (address, _) = slice.device_ptr_mut(&home);
@@ -118,10 +118,7 @@ impl SharedStream {
             linear_address(&view.any.ir, self.device())?,
         );
         if buffer.is_graph_buffer() {
-            return Err(Problem::NeverAllocated {
-                buffer: buffer.to_string(),
-            }
-            .into());
+            return Err(never_allocated(buffer));
         }
         let timeline = self.timeline("asked to lend memory to cudarc")?;
         capture::check_host_access(buffer, Access::Write)?;

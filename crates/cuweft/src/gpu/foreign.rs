@@ -10,7 +10,7 @@ use cuweft_ir::{self as ir, Access, Op};
 use super::import::{HostMemory, Keeper, Reach, Snapshots, Terms, import};
 use super::keeping::Keeping;
 use crate::cursor::{Cursor, Target};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, never_allocated};
 use crate::stream::{Hold, Mark, Work, capture};
 use crate::work::Site;
 use crate::{CaptureMode, Device, Path, Stream, View, ordering};
@@ -194,8 +194,7 @@ impl Stream {
             .iter()
             .find(|view| view.any.ir.buffer.is_graph_buffer() && !view.is_empty())
         {
-            let buffer = view.any.ir.buffer.to_string();
-            return Err(ir::verify::Problem::NeverAllocated { buffer }.into());
+            return Err(never_allocated(&view.any.ir.buffer));
         }
         // It is ordered, and keeps its memory, as a foreign node is and does.
         let graph = ir::Object::new(ir::ObjectInfo {

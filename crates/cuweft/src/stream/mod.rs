@@ -15,7 +15,7 @@ use cuweft_ir::verify;
 use cuweft_ir::{self as ir, Op};
 use parking_lot::Mutex;
 
-use crate::error::{Error, Result, same_device};
+use crate::error::{Error, Result, never_allocated, same_device};
 use crate::work::Site;
 use crate::{Device, Event, NodeParams, Ops, lower, ordering};
 
@@ -146,10 +146,7 @@ impl Stream {
     /// Frees an output in stream order. Any other buffer goes when nothing refers to it.
     pub(crate) fn free_now(&self, buffer: &ir::Buffer) -> Result<()> {
         if buffer.is_graph_buffer() {
-            return Err(verify::Problem::NeverAllocated {
-                buffer: buffer.to_string(),
-            }
-            .into());
+            return Err(never_allocated(buffer));
         }
         if !ordering::usage(buffer).is_output() {
             return Ok(());
@@ -188,10 +185,7 @@ fn check_eager(op: &Op, device: &Device) -> Result<()> {
         }
     });
     if let Some(buffer) = graph_buffer {
-        return Err(verify::Problem::NeverAllocated {
-            buffer: buffer.to_string(),
-        }
-        .into());
+        return Err(never_allocated(buffer));
     }
     match (op, op.device()) {
         (Op::Copy(_) | Op::Free(_), _) | (_, None) => Ok(()),

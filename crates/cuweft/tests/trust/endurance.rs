@@ -5,7 +5,7 @@ use cuweft::{Device, Level, Ops, Result};
 
 use crate::fixture::Fixture;
 use crate::watched_driver::{self, Census};
-use crate::{heap, in_own_process};
+use crate::{heap, in_own_process, memory};
 
 /// What the process holds.
 #[derive(Debug)]
@@ -14,8 +14,7 @@ struct Holdings {
     /// With the driver's own memory; zero where the system does not say.
     resident_bytes: usize,
     objects: Census,
-    /// All that the GPU has given out, to any process; zero on the CPU.
-    gpu_bytes: usize,
+    device_bytes: usize,
 }
 
 impl Holdings {
@@ -23,32 +22,14 @@ impl Holdings {
         Ok(Self {
             objects: watched_driver::census(device)?,
             heap_bytes: heap::live_bytes(),
-            resident_bytes: resident_bytes().unwrap_or(0),
-            gpu_bytes: if device.is_gpu() { gpu_bytes() } else { 0 },
+            resident_bytes: memory::resident().unwrap_or(0) as usize,
+            device_bytes: memory::in_use(device)? as usize,
         })
     }
 }
 
-fn resident_bytes() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let (_, rest) = status.split_once("VmRSS:")?;
-    Some(rest.split_whitespace().next()?.parse::<usize>().ok()? << 10)
-}
-
-fn gpu_bytes() -> usize {
-    type MemGetInfo = unsafe extern "C" fn(*mut usize, *mut usize) -> i32;
-    let (mut free, mut total) = (0, 0);
-    // SAFETY: the driver has this function, and cuweft has left its context current.
-    let status = unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        driver.get::<MemGetInfo>(b"cuMemGetInfo_v2").unwrap()(&mut free, &mut total)
-    };
-    assert_eq!(status, 0);
-    total - free
-}
-
 /// Repeats a job, and compares what is held after a fifth of the repeats with what is at the end.
-/// Returns the growth on the GPU.
+/// Returns the growth on the device.
 fn stays_flat(
     what: &str,
     device: &Device,
@@ -60,19 +41,19 @@ fn stays_flat(
     (repeats / 5..repeats).try_for_each(&mut job)?;
     let late = Holdings::now(device)?;
     let growth = |of: fn(&Holdings) -> usize| of(&late).cast_signed() - of(&early).cast_signed();
-    let (heap, resident, gpu) = (
+    let (heap, resident, on_device) = (
         growth(|held| held.heap_bytes),
         growth(|held| held.resident_bytes),
-        growth(|held| held.gpu_bytes),
+        growth(|held| held.device_bytes),
     );
-    eprintln!("{repeats} {what}: heap {heap:+} B, resident {resident:+} B, GPU {gpu:+} B");
+    eprintln!("{repeats} {what}: heap {heap:+} B, resident {resident:+} B, device {on_device:+} B");
     assert_eq!(late.objects, early.objects);
     // Queues keep the room of their longest backlog, which differs from run to run.
     assert!(heap < 32 << 10, "{early:?} to {late:?}");
-    Ok(gpu)
+    Ok(on_device)
 }
 
-/// Returns the larger growth on the GPU.
+/// Returns the larger growth on the device.
 fn endure(launches: usize, cycles: usize) -> Result<isize> {
     if let Ok(table) = Table::system() {
         // SAFETY: it is the real driver. One without a GPU fails, and leaves the CPU to be chosen.

@@ -10,6 +10,8 @@ mod endurance;
 #[path = "../conformance/fixture.rs"]
 mod fixture;
 mod heap;
+#[path = "../../examples/serve/memory.rs"]
+mod memory;
 mod pretend_driver;
 #[path = "../conformance/process.rs"]
 mod process;

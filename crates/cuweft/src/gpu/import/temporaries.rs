@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use cuweft_cuda::Work;
+use cuweft_cuda::{Work, spans};
 use cuweft_ir::{self as ir, BodyId, DeviceId, MemoryKind, NodeId, Op, Order, Storage, View};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -77,11 +77,7 @@ impl<'a> Temporaries<'a> {
         Ok(Self {
             outline,
             order,
-            addresses: merged(
-                all.values()
-                    .map(|temporary| temporary.range.clone())
-                    .collect(),
-            ),
+            addresses: spans(all.values().map(|one| one.range.clone()).collect(), 1),
             all,
             live: BTreeMap::new(),
             live_and_unpinned: FxHashSet::default(),
@@ -227,18 +223,6 @@ impl Temporary {
             free,
         }
     }
-}
-
-fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, span| {
-        let joins = next.start <= span.end;
-        if joins {
-            span.end = span.end.max(next.end);
-        }
-        joins
-    });
-    ranges
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::fmt;
 use cuweft_ir::update::{self, Counterpart};
 use cuweft_ir::{self as ir, ArgumentSlot, Launch, NodeName, Number, Op, Target, View};
 
-use crate::error::Result;
+use crate::error::{Result, hexadecimal};
 use crate::{Buffer, Device, Graph, Stream};
 
 /// The name of every buffer that holds a copy of host bytes.
@@ -19,7 +19,7 @@ const MOST_SHOWN: usize = 16;
 pub struct Difference {
     /// The node, as the second graph has it; `None` if their numbers of nodes differ.
     pub node: Option<NodeName>,
-    /// The place of the kernel's argument, from zero, if it is one.
+    /// The place of the kernel's argument, from zero, if it is one. Messages count from one.
     pub argument: Option<usize>,
     /// What differs, with both values.
     pub what: String,
@@ -161,7 +161,7 @@ impl Found {
             self.0.extend(values.map(|[first, second]| {
                 (
                     Some(index),
-                    format!("argument {index} is {first}, then {second}"),
+                    format!("argument {} is {first}, then {second}", index + 1),
                 )
             }));
         }
@@ -236,10 +236,7 @@ fn views(first: &View, second: &View) -> Result<Values> {
 fn bytes(first: &[u8], second: &[u8]) -> Values {
     let start = first.iter().zip(second).take_while(|(a, b)| a == b).count();
     let show = |value: &[u8]| match value.len() {
-        ..=8 => value
-            .iter()
-            .rev()
-            .fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}")),
+        ..=8 => hexadecimal(value),
         len => format!(
             "{:02x?} at byte {start} of {len}",
             &value[start..len.min(start + MOST_SHOWN)]

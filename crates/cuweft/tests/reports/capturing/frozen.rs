@@ -54,12 +54,12 @@ fn the_check_names_each_node_and_argument_that_differs_and_no_other() -> Result<
                     None,
                     "its source is an upload of 0x00000001, then an upload of 0x00000002"
                 ),
-                (Some(1), "argument 1 is 1.0, then 0.5"),
+                (Some(1), "argument 2 is 1.0, then 0.5"),
                 (
                     Some(0),
-                    r#"argument 0 is buffer "x"[4..8], then buffer "x"[8..12]"#
+                    r#"argument 1 is buffer "x"[4..8], then buffer "x"[8..12]"#
                 ),
-                (Some(2), "argument 2 is -1, then -2"),
+                (Some(2), "argument 3 is -1, then -2"),
             ]
         );
         assert!(
