@@ -117,6 +117,25 @@ fn a_node_that_differs_from_itself_is_not_blamed_on_the_plan() -> Result<()> {
 }
 
 #[test]
+fn reading_a_graph_buffer_before_it_is_written_is_not_blamed_on_the_plan() -> Result<()> {
+    let f = Fixture::new()?;
+    let (x, (graph, path)) = (f.ints("x", &[0; 8])?, f.graph("unwritten")?);
+    let scratch = path.alloc::<i32>(8)?;
+    // Pinned, it keeps what each launch adds to it.
+    scratch.address()?;
+    f.add(&path, &scratch, 1000)?;
+    path.fill(&scratch.slice(..5)?, 3)?;
+    f.affine(&path, [&x, &scratch], 2, 0)?.label("reader");
+    f.add(&path, &x, 1)?;
+    path.free(scratch)?;
+    let mut exec = graph.instantiate(&f.device)?;
+    f.launch(&mut exec)?;
+    let expected = ("reader".into(), "buffer \"x\"".into(), 5, Cause::Unwritten);
+    assert_eq!(place(exec.compare(&f.stream, &[])?), expected);
+    Ok(())
+}
+
+#[test]
 fn memory_behind_raw_pointers_has_to_be_listed() -> Result<()> {
     let f = Fixture::new()?;
     let (x, (graph, path)) = (f.ints("x", &[7])?, f.graph("raw")?);

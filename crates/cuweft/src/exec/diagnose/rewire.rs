@@ -12,9 +12,13 @@ pub(super) fn one_thread(kernel: &ir::Kernel, targets: Vec<Target>, words: &[u64
 }
 
 pub(super) fn zeroing(buffer: &ir::Buffer) -> ir::Node {
+    filling(buffer, &[0; 4])
+}
+
+pub(super) fn filling(buffer: &ir::Buffer, element: &[u8]) -> ir::Node {
     ir::Node::new(Op::Fill(ir::Fill {
         to: buffer.whole(),
-        element: smallvec::smallvec![0; 4],
+        element: element.into(),
         rows: None,
     }))
 }

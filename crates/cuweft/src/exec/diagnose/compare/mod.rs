@@ -51,7 +51,7 @@ impl Exec {
             cause: Cause::Plan,
         };
         let all = steps.cut(steps.len(), Temporaries::Hidden)?;
-        let written = memory.after(|| search.run_as_written(&all.graph))?;
+        let written = memory.after(|| search.run_as_written(&all.graph, 0))?;
         let found = memory.mismatches(&written, &launched);
         // What the launch leaves in its outputs is compared through a plan that writes to buffers.
         let outputs_agree =
@@ -59,7 +59,7 @@ impl Exec {
         if found.is_empty() && (program.outputs.is_empty() || outputs_agree()?) {
             return Ok(None);
         }
-        for cause in [Cause::Unrepeatable, Cause::Plan] {
+        for cause in [Cause::Unrepeatable, Cause::Unwritten, Cause::Plan] {
             search.cause = cause;
             if let Some(divergence) = search.first_divergence()? {
                 return Ok(Some(divergence));
@@ -157,17 +157,18 @@ impl Search<'_> {
         exec.launch(self.stream)?.wait()
     }
 
-    fn run_as_written(&self, graph: &ir::Graph) -> Result<()> {
-        self.run(self.steps.node_by_node(graph), Level::None)
+    fn run_as_written(&self, graph: &ir::Graph, unwritten: u8) -> Result<()> {
+        self.run(self.steps.node_by_node(graph, unwritten), Level::None)
     }
 
     /// What differs after the first `count` steps.
     fn at(&self, count: usize, temporaries: Temporaries) -> Result<Vec<Mismatch>> {
         let prefix = self.steps.cut(count, temporaries)?;
         let memory = self.memory.and(Memory::of(&prefix.stand_ins)?);
-        let written = memory.after(|| self.run_as_written(&prefix.graph))?;
+        let written = memory.after(|| self.run_as_written(&prefix.graph, 0))?;
         let other = memory.after(|| match self.cause {
-            Cause::Unrepeatable => self.run_as_written(&prefix.graph),
+            Cause::Unrepeatable => self.run_as_written(&prefix.graph, 0),
+            Cause::Unwritten => self.run_as_written(&prefix.graph, u8::MAX),
             _ => self.run(prefix.graph.clone(), self.options.optimizer.level),
         })?;
         Ok(memory.mismatches(&written, &other))
@@ -200,7 +201,11 @@ impl Search<'_> {
         let Some(shown) = self.bisect(self.steps.len(), Temporaries::Hidden)? else {
             return Ok(None);
         };
-        let earlier = self.bisect(shown.0.saturating_sub(1), Temporaries::Shown)?;
+        let earlier = match self.cause {
+            // A temporary that is shown starts as zeros in both runs.
+            Cause::Unwritten => None,
+            _ => self.bisect(shown.0.saturating_sub(1), Temporaries::Shown)?,
+        };
         let (count, found) = earlier.unwrap_or(shown);
         let Some(Step::Node(id)) = self.steps.last_of(count) else {
             return Ok(blame(self.steps, count, found, self.cause));

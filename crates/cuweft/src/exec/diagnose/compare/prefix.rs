@@ -1,10 +1,12 @@
 //! The beginnings of a graph: what is left of it when its later nodes do nothing.
 
-use cuweft_ir::{self as ir, BodyId, ConditionalKind, Edge, EdgeKind, NodeId, Op, Order, Test};
+use cuweft_ir::{
+    self as ir, BodyId, ConditionalKind, Edge, EdgeKind, MemoryKind, NodeId, Op, Order, Test,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::super::probes::has_work;
-use super::super::rewire::{chain, without_edges};
+use super::super::rewire::{chain, filling, without_edges};
 use crate::Device;
 use crate::error::Result;
 use crate::exec::program::Program;
@@ -72,11 +74,22 @@ impl<'a> Steps<'a> {
         nodes.filter(|&id| self.graph()[id].enabled)
     }
 
-    /// A prefix's graph, with each node after the one before it.
-    pub(super) fn node_by_node(&self, graph: &ir::Graph) -> ir::Graph {
+    /// A prefix's graph, with each node after the one before it, and its graph buffers starting as
+    /// `unwritten` bytes.
+    pub(super) fn node_by_node(&self, graph: &ir::Graph, unwritten: u8) -> ir::Graph {
         let mut line = without_edges(graph);
         for body in graph.bodies() {
-            chain(&mut line, self.order.nodes_in(body));
+            let mut nodes = Vec::new();
+            for &id in self.order.nodes_in(body) {
+                nodes.push(id);
+                // A conditional's body cannot fill managed memory.
+                if let Op::Alloc(buffer) = &graph[id].op
+                    && buffer.kind != MemoryKind::Managed
+                {
+                    nodes.push(line.add(body, filling(buffer, &[unwritten]), &[]));
+                }
+            }
+            chain(&mut line, &nodes);
         }
         line
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use cuweft_ir::NodeName;
 
 use super::memory::Mismatch;
+use crate::error::hexadecimal;
 
 /// The first place where two runs from the same memory differ.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +36,9 @@ pub enum Cause {
     Plan,
     /// Two runs of the graph as written: a kernel races, adds floats atomically or reads a clock.
     Unrepeatable,
+    /// Two runs as written, whose graph buffers start as zeros and as bytes of 0xff: a node reads
+    /// what nothing has written.
+    Unwritten,
     /// The eager code and its capture, in something that a node writes.
     Capture,
     /// The eager code and its capture, in something that no node writes.
@@ -68,10 +72,7 @@ fn value(element: Option<&str>, bytes: &[u8]) -> String {
     }
     let number = first_of!(f32, f64, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize);
     // One NaN prints like another.
-    number.filter(|text| text != "NaN").unwrap_or_else(|| {
-        let digits: String = (bytes.iter().rev().map(|byte| format!("{byte:02x}"))).collect();
-        format!("0x{digits}")
-    })
+    (number.filter(|text| text != "NaN")).unwrap_or_else(|| hexadecimal(bytes))
 }
 
 impl fmt::Display for Divergence {
@@ -88,6 +89,7 @@ impl fmt::Display for Divergence {
         let (first, second) = match cause {
             Cause::Plan => ("as written", "in the plan"),
             Cause::Unrepeatable => ("in one run as written", "in the next"),
+            Cause::Unwritten => ("if graph buffers start as zeros", "if as bytes of 0xff"),
             Cause::Capture | Cause::Escaped => ("in the eager code", "in the replay"),
         };
         node.iter().try_for_each(|node| write!(f, "{node}: "))?;
@@ -98,9 +100,10 @@ impl fmt::Display for Divergence {
         if *count > 1 {
             write!(f, " ({count} elements differ)")?;
         }
-        if *cause == Cause::Escaped {
-            f.write_str("; no node writes it, so that work escaped the capture")?;
-        }
-        Ok(())
+        f.write_str(match cause {
+            Cause::Unwritten => "; a graph buffer is read before it is written",
+            Cause::Escaped => "; no node writes it, so that work escaped the capture",
+            Cause::Plan | Cause::Unrepeatable | Cause::Capture => "",
+        })
     }
 }
