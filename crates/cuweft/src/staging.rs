@@ -84,8 +84,12 @@ impl Staging {
     /// If it has to wait, a failure of the stream's earlier work comes back here, and nothing is sent.
     #[track_caller]
     pub fn send<T: Pod>(&mut self, to: &View<T>, elements: &[T]) -> Result<()> {
-        to.check_length(elements.len())?;
-        self.send_padded(to, elements, T::zeroed())
+        match to.check_length(elements.len()) {
+            Err(error) if elements.len() < to.len() => Err(Error::Argument(format!(
+                "{error}; `send_padded` takes a shorter slice"
+            ))),
+            _ => self.send_padded(to, elements, T::zeroed()),
+        }
     }
 
     /// As [`send`](Self::send), from a slice that may be shorter. The rest of the view gets

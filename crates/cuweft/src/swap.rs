@@ -1,8 +1,11 @@
 //! Loops whose passes write one buffer from another, and then swap the two.
 
+use std::panic::Location;
+
 use bytemuck::Pod;
 
 use crate::error::{Error, Result};
+use crate::work::Site;
 use crate::{Node, Ops, Path, Test, View};
 
 impl Path {
@@ -12,7 +15,8 @@ impl Path {
     ///
     /// `pass` gets the body, the view to read and the view to write, and must reach the two in no
     /// other way. It is called twice, since passes swap the views' roles. Contents move only once,
-    /// through a temporary, and only after an odd number of passes.
+    /// through a temporary, and only after an odd number of passes. Profiles and
+    /// [`max_passes`](crate::ExecOptions::max_passes) count two passes as one.
     ///
     /// ```
     /// # use cuweft::{Device, Graph, Ops};
@@ -42,17 +46,30 @@ impl Path {
     ) -> Result<Node> {
         let test = test.into();
         check(&test, current, next)?;
+        // Closures lose the caller's line, which reports should give for the nodes added here.
+        let site = Location::caller();
         let exchange = |body: &Path| {
-            let aside = body.alloc::<T>(current.len())?;
-            body.copy(&aside, current)?;
-            body.copy(current, next)?;
-            body.copy(next, &aside)?;
-            body.free(aside)
+            let aside = body.alloc::<T>(current.len())?.named("swapped contents");
+            aside.node().added_at(site);
+            for (to, from) in [(&*aside, current), (current, next), (next, &*aside)] {
+                body.copy(to, from)?.added_at(site);
+            }
+            body.free(aside).map(|node| node.added_at(site))
         };
         self.while_nonzero(test.clone(), |body| {
             pass(body, current, next)?;
-            body.if_else(test, |body| pass(body, next, current), exchange)
+            let second = body.if_else(test, |body| pass(body, next, current), exchange)?;
+            second.added_at(site);
+            Ok(())
         })
+    }
+}
+
+impl Node {
+    fn added_at(&self, site: Site) {
+        if let Ok((graph, id)) = self.locate() {
+            graph.edit_contents(|contents| contents.node_mut(id).site = site);
+        }
     }
 }
 

@@ -149,6 +149,18 @@ fn a_swapping_loop_refuses_what_it_cannot_swap() -> Result<()> {
 }
 
 #[test]
+fn every_node_of_a_swapping_loop_gives_the_callers_line() -> Result<()> {
+    check(|f| {
+        let (a, b, left, (graph, path)) = (f.ints(&[0])?, f.ints(&[0])?, f.ints(&[0])?, f.graph());
+        path.while_swapping(&left, &a, &b, |body, from, to| body.copy(to, from))?;
+        let picture = graph.to_dot_with(cuweft::Detail::VERBOSE)?;
+        let lines = ["swap.rs:", "frozen_values.rs:"].map(|file| picture.matches(file).count());
+        assert_eq!(lines, [0, 9], "{picture}");
+        Ok(())
+    })
+}
+
+#[test]
 fn padding_rows_of_a_bucket_stay_out_of_a_smaller_batch() -> Result<()> {
     check(|f| {
         let (bucket, total, (graph, path)) = (f.ints(&[0; 8])?, f.ints(&[-1])?, f.graph());

@@ -161,7 +161,10 @@ fn a_reply_reports_the_failure_of_its_launch() -> Result<()> {
 fn staging_refuses_a_wrong_length_and_a_capture_that_would_freeze_its_slot() -> Result<()> {
     check(|f| {
         let (x, mut staging) = (f.ints(&[7; 2])?, Staging::new(&f.stream, 1)?);
-        refused(staging.send(&x, &[1]), &["has 2 elements", "has 1"]);
+        refused(
+            staging.send(&x, &[1]),
+            &["has 2 elements", "has 1", "send_padded"],
+        );
         refused(
             staging.send_padded(&x, &[1; 3], 0),
             &["has 2 elements", "has 3"],
