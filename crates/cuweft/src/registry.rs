@@ -1,9 +1,10 @@
 //! Graphs by name, each with an executable that is kept between launches.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
@@ -31,8 +32,8 @@ pub struct Registry {
 #[derive(Debug)]
 struct Entry {
     graph: Graph,
-    /// With the time of its latest use.
-    exec: Mutex<Option<(Exec, Instant)>>,
+    /// With the time of its latest use. A thread that asks for it twice finds it borrowed.
+    exec: ReentrantMutex<RefCell<Option<(Exec, Instant)>>>,
 }
 
 impl Registry {
@@ -59,7 +60,7 @@ impl Registry {
             name,
             Arc::new(Entry {
                 graph: graph.clone(),
-                exec: Mutex::new(None),
+                exec: ReentrantMutex::default(),
             }),
         );
         Ok(())
@@ -107,13 +108,21 @@ impl Registry {
 
     /// Lends the graph's executable, instantiating it if there is none. Other users of the same name
     /// wait meanwhile.
+    ///
+    /// # Errors
+    /// This thread has been lent it already.
     pub fn with_exec<R>(
         &self,
         name: &str,
         use_it: impl FnOnce(&mut Exec) -> Result<R>,
     ) -> Result<R> {
         let entry = self.entry(name)?;
-        let mut slot = entry.exec.lock();
+        let turn = entry.exec.lock();
+        let mut slot = turn.try_borrow_mut().map_err(|_| {
+            Error::Argument(format!(
+                "this thread is inside `with_exec` for graph {name:?}; use the executable lent there"
+            ))
+        })?;
         let (exec, used) = match &mut *slot {
             Some(kept) => kept,
             empty => empty.insert((
@@ -147,10 +156,8 @@ impl Registry {
     pub fn evict_idle(&self, idle: Duration) -> usize {
         let entries: Vec<_> = self.entries.lock().values().cloned().collect();
         let evict = |entry: &Arc<Entry>| {
-            entry
-                .exec
-                .try_lock()?
-                .take_if(|(_, used)| used.elapsed() >= idle)
+            let turn = entry.exec.try_lock()?;
+            (turn.try_borrow_mut().ok()?).take_if(|(_, used)| used.elapsed() >= idle)
         };
         entries.iter().filter_map(evict).count()
     }

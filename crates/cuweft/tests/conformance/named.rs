@@ -261,6 +261,20 @@ fn a_registry_keeps_graphs_and_executables_by_name() -> Result<()> {
 /// add
 /// ```
 #[test]
+fn a_registry_refuses_to_lend_an_executable_to_the_thread_that_has_it() -> Result<()> {
+    check(|f| {
+        let registry = Registry::new(&f.device, f.options());
+        registry.create("step")?.empty()?;
+        registry.with_exec("step", |_| {
+            refused(registry.launch("step", &f.stream), &["step", "with_exec"]);
+            assert_eq!(registry.evict_idle(Duration::ZERO), 0);
+            Ok(())
+        })?;
+        registry.launch("step", &f.stream)?.wait()
+    })
+}
+
+#[test]
 fn an_analysis_counts_nodes_depth_opportunities_and_memory() -> Result<()> {
     check(|f| {
         let (x, y, graph) = (f.ints(&[0; 8])?, f.ints(&[0; 4])?, Graph::new());
