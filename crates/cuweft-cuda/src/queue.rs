@@ -29,6 +29,8 @@ pub(crate) fn create_stream(driver: &Driver) -> Result<Handle<CUstream_st>> {
 /// Whether no queue of the context has work or is capturing.
 pub(crate) fn all_idle(context: &Context) -> Result<bool> {
     let driver = context.enter()?;
+    // A capture that began between the two questions would be spoiled by the second.
+    let _no_new_capture = context.open_captures.lock();
     for &Handle(stream) in context.streams.lock().iter() {
         // SAFETY: a stream leaves the list before it is destroyed. Asking whether it is capturing
         // is harmless, while the query would spoil a capture.

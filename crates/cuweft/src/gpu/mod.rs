@@ -43,6 +43,6 @@ impl Device {
 /// Lets `?` pass on a failure of a raw call.
 impl From<driver::Error> for Error {
     fn from(error: driver::Error) -> Self {
-        Self::Device(error.into())
+        DeviceError::from(error).into()
     }
 }

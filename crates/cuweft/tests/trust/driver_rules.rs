@@ -1,14 +1,17 @@
 //! What cuweft must ask of a driver to stay sound, seen from a pretended one.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Barrier};
+use std::thread;
+use std::time::Duration;
 
-use cuweft::driver::Table;
 use cuweft::driver::sys::{
     CUgraph, CUgraphEdgeData, CUgraphExec, CUgraphNode, CUgraphNodeParams, CUgraphNodeType as Type,
-    CUresult, CUstream, CUstreamCaptureStatus,
+    CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
-use cuweft::{Device, Edge, EdgeKind, Graph, Level, MemoryOp, Ops, Result};
+use cuweft::driver::{Driver, Table};
+use cuweft::{Device, Edge, EdgeKind, Error, Graph, Level, MemoryOp, Ops, Recorder, Result};
 use cuweft_backend::Image;
 
 use crate::fixture::{Counter, Fixture, refused};
@@ -100,6 +103,69 @@ fn nothing_is_submitted_into_the_capture_of_a_shared_stream() -> Result<()> {
             // SAFETY: the pretended driver looks at no handle.
             let shared = unsafe { f.device.stream_from_raw(f.stream.raw()?, ()) }?;
             refused(shared.host(|| ()), &["other code is capturing"]);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+fn no_capture_begins_between_asking_whether_a_stream_captures_and_querying_it() -> Result<()> {
+    static ASKED: Barrier = Barrier::new(2);
+    static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static IS_SLOW: Cell<bool> = const { Cell::new(false) });
+    extern "C" fn captures(_: CUstream, _: *mut CUstreamCaptureStatus) -> CUresult {
+        if IS_SLOW.take() {
+            ASKED.wait();
+            thread::sleep(Duration::from_millis(100));
+        }
+        OK
+    }
+    extern "C" fn begin(_: CUstream, _: CUstreamCaptureMode) -> CUresult {
+        CAPTURES.fetch_add(1, Ordering::SeqCst);
+        OK
+    }
+    extern "C" fn query(_: CUstream) -> CUresult {
+        match CAPTURES.load(Ordering::SeqCst) {
+            0 => OK,
+            _ => CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+        }
+    }
+    let edit = |table: &mut Table| {
+        table.cuStreamIsCapturing = Some(captures);
+        table.cuStreamBeginCapture_v2 = Some(begin);
+        table.cuStreamQuery = Some(query);
+    };
+    pretending(edit, |f| {
+        let mut recorder = Recorder::new(&f.stream)?;
+        thread::scope(|scope| {
+            let trimmed = scope.spawn(|| {
+                IS_SLOW.set(true);
+                f.device.trim_graph_memory()
+            });
+            ASKED.wait();
+            // SAFETY: the step does nothing.
+            let recorded = unsafe { recorder.record(|| Ok::<_, Error>(())) };
+            refused(recorded, &["submitted nothing"]);
+            trimmed.join().unwrap()
+        })
+    })
+}
+
+#[test]
+fn a_fault_that_a_raw_call_finds_ends_the_gpu_too() -> Result<()> {
+    extern "C" fn faulted() -> CUresult {
+        CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+    }
+    pretending(
+        |table| table.cuCtxSynchronize = Some(faulted),
+        |f| {
+            // SAFETY: the call takes no arguments.
+            let found = unsafe { Driver::system()?.cuCtxSynchronize() };
+            refused(
+                found.map_err(Error::from),
+                &["cuCtxSynchronize", "unusable"],
+            );
+            refused(f.ints(&[0]), &["cuCtxSynchronize", "unusable"]);
             Ok(())
         },
     )
