@@ -186,7 +186,7 @@ impl<K: Clone + Eq + Hash, S> ExecCache<K, S> {
     /// As [`get_or_build`](Self::get_or_build), but `build` always runs. An executable that is there
     /// already is [updated in place](Exec::update_in_place) if it can be, and replaced otherwise.
     /// The last three that were replaced are tried too, so structures that alternate are each
-    /// instantiated once.
+    /// instantiated once. Either way, every node is enabled afterwards.
     pub fn rebuild(
         &mut self,
         key: K,

@@ -26,6 +26,13 @@ pub(super) enum Means {
 
 pub(super) type Replacement = (NodeId, Arc<ir::Node>);
 
+/// What a whole-graph update does with the nodes that have been disabled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Disabled {
+    Stay,
+    Return,
+}
+
 /// How some new nodes differ from the written ones.
 struct Differences {
     changed: SmallVec<[NodeId; 4]>,
@@ -76,25 +83,26 @@ impl Exec {
     /// those of another graph are recognized by their labels. Afterwards `graph`'s nodes address the
     /// executable, and after an update in place, so do the original's.
     pub fn update(&mut self, graph: &Graph) -> Result<Updated> {
-        let outcome = self.update_by(graph, Means::Any);
+        let outcome = self.update_by(graph, Means::Any, Disabled::Stay);
         self.count_update(outcome)
     }
 
     /// As [`update`](Self::update), but returns [`Error::Refused`] rather than instantiate again.
     pub fn update_in_place(&mut self, graph: &Graph) -> Result<Updated> {
-        let outcome = self.update_by(graph, Means::InPlace);
+        let outcome = self.update_by(graph, Means::InPlace, Disabled::Stay);
         self.count_update(outcome)
     }
 
-    /// Whether it could be updated in place. A refusal does not count as an error.
+    /// Whether it could be updated in place, to run every node as a new executable would. A refusal
+    /// does not count as an error.
     pub(crate) fn try_update(&mut self, graph: &Graph) -> Result<bool> {
-        match self.update_by(graph, Means::InPlace) {
+        match self.update_by(graph, Means::InPlace, Disabled::Return) {
             Err(Error::Refused(_)) => Ok(false),
             outcome => self.count_update(outcome).map(|_| true),
         }
     }
 
-    fn update_by(&mut self, graph: &Graph, means: Means) -> Result<Updated> {
+    fn update_by(&mut self, graph: &Graph, means: Means, disabled: Disabled) -> Result<Updated> {
         self.device.usable()?;
         let _span = self.update_span().entered();
         drop(self.follow_arena()?);
@@ -112,7 +120,7 @@ impl Exec {
             Ok(pairing) => {
                 let replacements = pairing.nodes.iter().map(|pair| {
                     let mut node = Arc::clone(&pair.node);
-                    if !older.graph[pair.old].enabled {
+                    if disabled == Disabled::Stay && !older.graph[pair.old].enabled {
                         Arc::make_mut(&mut node).enabled = false;
                     }
                     (pair.old, node)

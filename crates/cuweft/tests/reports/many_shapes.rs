@@ -1,8 +1,8 @@
 //! A graph for each shape takes too much memory, or too many instantiations.
 
 use cuweft::{
-    Buckets, Buffer, CacheOptions, Error, ExecCache, ExecOptions, Graph, Level, Ops, Param, Pass,
-    Path, Result, Shape, Staging, View,
+    Buckets, Buffer, CacheOptions, Cached, Error, ExecCache, ExecOptions, Graph, Level, Ops, Param,
+    Pass, Path, Result, Shape, Staging, View,
 };
 
 use crate::fixture::{Counter, Fixture, check, check_alone, gate, refused};
@@ -127,6 +127,23 @@ fn a_rebuilt_graph_of_another_structure_replaces_the_entry_and_a_failed_one_does
         assert_eq!(x.read()?, [7]);
         let execs = cache.statistics().execs;
         assert_eq!((execs.instantiations, execs.updates), (2, 0));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_rebuilt_entry_runs_every_node_whichever_executable_it_gets() -> Result<()> {
+    check(|f| {
+        let (x, mut cache) = (f.ints(&[0])?, unlimited(f)?);
+        // New, updated, replaced, and the first one again.
+        for nodes in [2, 2, 3, 2] {
+            x.write(&[0])?;
+            let build = |path: &Path| (0..nodes).map(|_| f.add(path, &x, 1)).collect();
+            let entry: &mut Cached<Vec<_>> = cache.rebuild(0, build)?;
+            entry.exec.launch(&f.stream)?;
+            assert_eq!(x.read()?, [nodes]);
+            entry.exec.set_enabled(&entry.handles[0], false)?;
+        }
         Ok(())
     })
 }
