@@ -117,6 +117,7 @@ impl Module {
     }
 
     pub(crate) fn load_kernel(&self, name: &str) -> Result<ir::Kernel> {
+        let _span = tracing::trace_span!("load", name).entered();
         let found = self.backend()?.kernel(name)?;
         let (function, facts) = found.ok_or_else(|| self.no_such_kernel(name))?;
         Ok(ir::Kernel::new(ir::KernelInfo {

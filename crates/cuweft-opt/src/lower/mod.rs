@@ -79,7 +79,8 @@ pub(crate) fn lower(
 ) -> Lowered {
     let kernels = Mutex::new(FxHashMap::default());
     let compile = |(place, name, recipe): Order| {
-        let kernel = devices.compile(devices.main(), &name, &recipe.ptx(&name));
+        let ptx = tracing::trace_span!("compose", name).in_scope(|| recipe.ptx(&name));
+        let kernel = devices.compile(devices.main(), &name, &ptx);
         kernels.lock().insert(place, kernel);
     };
     let (mut lowered, waiting) = parallel::with_helpers(compile, |compile| {
@@ -102,6 +103,7 @@ fn build(
     placement: &mut Placement,
     compile: &mut dyn FnMut(Order),
 ) -> (Lowered, Vec<Waiting>) {
+    let _span = tracing::trace_span!("generate").entered();
     let mut graph = Graph::default();
     graph.attachments.clone_from(&survey.written.attachments);
     let mut builder = Builder {

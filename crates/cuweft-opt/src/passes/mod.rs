@@ -160,9 +160,9 @@ impl Planner<'_> {
         let mut groups = traced("fuse", || {
             fuse::fuse(survey, &region, &mut self.separations)
         });
-        groups
-            .iter_mut()
-            .for_each(|group| forward::forward(&mut group.lane, survey));
+        traced("forward", || {
+            (groups.iter_mut()).for_each(|group| forward::forward(&mut group.lane, survey));
+        });
         let packed = traced("pack", || {
             pack::pack(survey, &region, groups, self.spare_bytes)
         });

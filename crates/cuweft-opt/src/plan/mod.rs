@@ -140,6 +140,7 @@ impl Plan {
     }
 
     fn assemble(survey: &Survey<'_>, planned: Planned, lowered: Lowered) -> Result<Self, Invalid> {
+        let _span = tracing::trace_span!("guard").entered();
         let Lowered {
             graph,
             destinations,

@@ -49,6 +49,7 @@ pub(crate) type Opaque = Option<Obstacle>;
 
 impl Known {
     pub(crate) fn analyse(module: &Arc<cuweft_ptx::Module>, name: &str) -> Result<Self, Opaque> {
+        let _span = tracing::trace_span!("analyse", name).entered();
         let code = Arc::new(Analysis::of(module, module.kernel(name).ok_or(None)?)?);
         let mut steering: Vec<_> = code.steering_arguments().collect();
         steering.sort_unstable_by_key(|bytes| bytes.start);
@@ -187,6 +188,7 @@ impl<'a> Call<'a> {
         if let Some(known) = self.known.footprints.lock().get(&question) {
             return Arc::clone(known);
         }
+        let _span = tracing::trace_span!("footprint", name = self.known.name).entered();
         let footprint = Arc::new(self.known.code.footprint(&Inputs {
             grid: self.shape.grid,
             block: self.shape.block,

@@ -113,6 +113,7 @@ impl<'a> Survey<'a> {
         device: &DeviceInfo,
         history: &'a History,
     ) -> Self {
+        let _span = tracing::trace_span!("survey").entered();
         let mut survey = Self {
             written,
             options,
