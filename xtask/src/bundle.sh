@@ -27,6 +27,8 @@ END
 
 bundle=$(dirname "$0")
 export CUWEFT_DEVICE=${CUWEFT_DEVICE:-cuda}
+# Tests must run the optimizer.
+export CUWEFT_PLANS=off
 parts=() matrices=() filters=() bench_arguments=() summary=()
 limit=120 failures=0
 scratch=$(mktemp -d)

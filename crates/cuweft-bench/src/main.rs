@@ -6,6 +6,7 @@ mod costs;
 mod cublas;
 mod direct;
 mod heap;
+mod instantiation;
 mod interpreter;
 mod library;
 mod loops;
@@ -22,7 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use cuweft::{Device, ExecOptions, Level, Pass};
+use cuweft::{Device, ExecOptions, Level, Pass, PlanStore};
 use rayon::prelude::*;
 
 use compare::{Bench, Way};
@@ -53,6 +54,9 @@ struct Options {
     /// Time one loop of tiny kernels in each of its forms instead
     #[arg(long, conflicts_with_all = ["filters", "matrix", "json", "costs", "plan"])]
     loops: bool,
+    /// Time instantiation instead, in several processes, with empty caches and with warm ones
+    #[arg(long, conflicts_with_all = ["json", "costs", "loops", "plan", "no_sweep", "seconds"])]
+    instantiation: bool,
     /// Measure the CPU back end instead: its interpreter, checker and parser
     #[arg(long, exclusive = true)]
     interpreter: bool,
@@ -98,6 +102,9 @@ fn run(options: &Options) -> Result<()> {
     if options.interpreter {
         return interpreter::print();
     }
+    if options.instantiation {
+        return instantiation::print();
+    }
     let mut bench = options.bench()?;
     let suites: &[Sizes] = match (options.small, options.no_sweep) {
         (true, _) => &[Sizes::Small],
@@ -136,6 +143,9 @@ impl Options {
         let device = Device::best()?;
         let mut options = ExecOptions::at(self.level);
         options.optimizer.disabled.clone_from(&self.without);
+        if self.costs {
+            options.plan_store = PlanStore::Off;
+        }
         Ok(Bench {
             gpu: Gpu::of(&device)?,
             session: Session::new(device)?,

@@ -100,7 +100,7 @@ pub(crate) fn print_instantiation(rows: &[Row]) {
         "cuweft, ms",
         "Arena, KiB",
     ];
-    let table = Table::start("Instantiation", 2, &titles);
+    let table = Table::start("Instantiation, with the caches as they were", 2, &titles);
     for row in rows.iter().filter(|row| row.sizes != Sizes::Sweep) {
         let result = &row.comparison;
         table.row([

@@ -13,7 +13,9 @@ use crate::chunked::Chunked;
 use crate::{Bindings, Condition, Op, OpKind, Parameter};
 
 /// A node of one graph, printed as `n3`. Ids rise in order of creation and are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct NodeId(u32);
 
 impl NodeId {
@@ -31,7 +33,9 @@ impl fmt::Display for NodeId {
 }
 
 /// A body of one graph, printed as `b1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct BodyId(u32);
 
 impl BodyId {
@@ -52,7 +56,19 @@ impl fmt::Display for BodyId {
 }
 
 /// When an edge lets its target start. All but the first need a kernel at the source.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum EdgeKind {
     /// When the source has finished and its writes are visible.
     #[default]
@@ -67,7 +83,9 @@ pub enum EdgeKind {
 }
 
 /// An edge, seen from its target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Edge {
     /// The source.
     pub from: NodeId,

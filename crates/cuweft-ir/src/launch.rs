@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::{Access, Condition, Kernel, Object, View};
 
 /// The size of a launch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Shape {
     /// Blocks along x, y and z.
     pub grid: [u32; 3],

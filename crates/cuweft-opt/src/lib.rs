@@ -7,6 +7,8 @@
 //!
 //! A proof may rest on a node's shape, integers and views. [`Plan::refresh`] checks those against a
 //! change, and the next plan rests on nothing that has changed before.
+//!
+//! [`Plan::stored_in`] keeps a plan in a file, so that a later process need not make it again.
 
 #![forbid(unsafe_code)]
 
@@ -21,8 +23,9 @@ mod races;
 mod schedule;
 mod survey;
 
+use std::sync::Arc;
+
 use cuweft_ir::{Access, DeviceId, DeviceInfo, Kernel, Launch, Target, View};
-use cuweft_ptx::analysis::Summary;
 
 pub use analyze::{Analysis, analyze};
 pub use options::{Level, Options, Pass, UnknownName};
@@ -38,11 +41,11 @@ pub trait Devices: Sync {
     /// The limits of a device that the graph uses.
     fn info(&self, device: DeviceId) -> DeviceInfo;
 
-    /// Loads generated PTX, once for each text and device, and returns its kernel `name`.
+    /// Loads the text of a recipe, once for each text and device, and returns its kernel `name`.
     ///
     /// # Errors
     /// Why the device refused it.
-    fn compile(&self, device: DeviceId, name: &str, ptx: &str) -> Result<Kernel, String>;
+    fn compile(&self, device: DeviceId, name: &str, ptx: &Arc<str>) -> Result<Kernel, String>;
 
     /// How many blocks of a kernel one multiprocessor holds at once; zero if none fits.
     fn blocks_per_multiprocessor(
@@ -65,8 +68,7 @@ pub fn accesses<'a>(launch: &'a Launch, mut visit: impl FnMut(&'a View, Access))
         (promised.iter()).for_each(|(view, access)| visit(view, *access));
         return false;
     }
-    let call = Call::of(launch).ok();
-    let summary = call.as_ref().map_or(Summary::UNKNOWN, Call::summary);
+    let summary = survey::kernels::summary(launch);
     let mut pointer = 0;
     for reference in &launch.references {
         match &reference.target {

@@ -1,5 +1,7 @@
 //! A device that refuses generated code gets the graph as it was written.
 
+use std::sync::Arc;
+
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{
     BodyId, Buffer, Condition, ConditionInfo, Conditional, ConditionalKind, DeviceId, DeviceInfo,
@@ -30,7 +32,7 @@ impl Devices for WithoutCompiler {
         }
     }
 
-    fn compile(&self, _: DeviceId, _: &str, _: &str) -> Result<Kernel, String> {
+    fn compile(&self, _: DeviceId, _: &str, _: &Arc<str>) -> Result<Kernel, String> {
         Err("the PTX compiler is switched off".into())
     }
 

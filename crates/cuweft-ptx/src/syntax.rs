@@ -21,6 +21,8 @@ pub struct Module {
     /// Whether cuweft wrote it. No text can say so. Its volatile loads only pass the caches, and
     /// order nothing.
     pub is_own: bool,
+    /// A hash of the text that it was parsed from.
+    pub digest: u128,
 }
 
 /// A PTX ISA version.

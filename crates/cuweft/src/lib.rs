@@ -87,8 +87,8 @@ pub use error::{Error, Result};
 pub use event::Event;
 pub use exec::diagnose;
 pub use exec::{
-    DeviceGraph, Edit, Exec, ExecOptions, ExecSnapshot, Export, NodeSnapshot, Refusal, Timed,
-    Updated,
+    DeviceGraph, Edit, Exec, ExecOptions, ExecSnapshot, Export, NodeSnapshot, PlanStore, Refusal,
+    Timed, Updated,
 };
 pub use gpu::*;
 pub use graph::{Condition, Edge, Graph, GraphSnapshot, Node, Statistics};

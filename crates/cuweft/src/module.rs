@@ -48,18 +48,38 @@ impl Device {
         }
     }
 
+    /// Loads PTX without reading its code, which is then as opaque as a cubin's. `outline` declares
+    /// the same kernels.
+    pub(crate) fn load_unread(&self, text: &str, outline: &str) -> Result<Module> {
+        let parsed = &Arc::new(cuweft_ptx::parse(outline)?);
+        // SAFETY: only a binary image carries a promise.
+        unsafe { self.load_as(Image::Ptx { text, parsed }, None) }
+    }
+
     /// # Safety
     /// A binary image is a well-formed cubin or fatbin.
     pub(crate) unsafe fn load(&self, image: Image<'_>) -> Result<Module> {
+        let ptx = match image {
+            Image::Ptx { parsed, .. } => Some(Arc::clone(parsed)),
+            Image::Binary(_) => None,
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.load_as(image, ptx) }
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn load_as(
+        &self,
+        image: Image<'_>,
+        ptx: Option<Arc<cuweft_ptx::Module>>,
+    ) -> Result<Module> {
         let _span = tracing::debug_span!("compile", device = %self.id()).entered();
         // SAFETY: the caller makes the same promise.
         let loaded = unsafe { self.backend()?.load(image) }?;
         let ir = ir::Module::new(ir::ModuleInfo {
             device: self.id(),
-            ptx: match image {
-                Image::Ptx { parsed, .. } => Some(Arc::clone(parsed)),
-                Image::Binary(_) => None,
-            },
+            ptx,
             native: native::wrap(loaded),
         });
         Ok(Module(Arc::new(Loaded {

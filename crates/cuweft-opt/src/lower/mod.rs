@@ -9,15 +9,15 @@ pub(crate) mod resident;
 pub(crate) mod table;
 mod turn;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cuweft_ir::{BodyId, Buffer, Edge, Fill, Graph, Node, NodeId, Op};
+use cuweft_ir::{BodyId, Buffer, Edge, Fill, Graph, Kernel, Node, NodeId, Op};
 use cuweft_ptx::compose::Place;
-
-use smallvec::SmallVec;
-
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::passes::arena::Placement;
 use crate::passes::overlap::overlap;
@@ -33,7 +33,7 @@ use table::{Table, Tabled};
 use turn::Turn;
 
 /// Where a written node went.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Destination {
     pub planned: NodeId,
     /// If it is part of a generated kernel, the place of each of its parameters there.
@@ -43,8 +43,27 @@ pub(crate) struct Destination {
 /// None for a node that was dropped, and one for each pass of an unrolled loop.
 pub(crate) type Destinations = SmallVec<[Destination; 1]>;
 
+/// A kernel that was made for a plan.
+pub(crate) struct Generated {
+    pub kernel: Kernel,
+    pub ptx: Arc<str>,
+    /// The threads in each of its blocks.
+    pub threads: u32,
+}
+
+impl Generated {
+    /// How many of its blocks one multiprocessor holds.
+    pub(crate) fn resident(&self, devices: &dyn Devices) -> u32 {
+        devices.blocks_per_multiprocessor(&self.kernel, self.threads, 0)
+    }
+}
+
 pub(crate) struct Lowered {
     pub graph: Graph,
+    /// In the order of first use.
+    pub generated: Vec<Generated>,
+    /// For each generated kernel's node and each fill, the written node that it is blamed on.
+    pub blamed: FxHashMap<NodeId, NodeId>,
     pub destinations: Vec<Destinations>,
     pub tabled: Tabled,
     /// The written nodes of each kernel that the device refused, and why it did.
@@ -56,7 +75,6 @@ type Waiting = (NodeId, Pending, Vec<NodeId>);
 
 struct Builder<'a> {
     survey: &'a Survey<'a>,
-
     placement: &'a mut Placement,
     hazards: Hazards,
     flags: Flags,
@@ -77,24 +95,42 @@ pub(crate) fn lower(
     placement: &mut Placement,
     devices: &dyn Devices,
 ) -> Lowered {
-    let kernels = Mutex::new(FxHashMap::default());
+    let loaded = Mutex::new(BTreeMap::new());
     let compile = |(place, name, recipe): Order| {
-        let ptx = tracing::trace_span!("compose", name).in_scope(|| recipe.ptx(&name));
-        let kernel = devices.compile(devices.main(), &name, &ptx);
-        kernels.lock().insert(place, kernel);
+        let ptx = tracing::trace_span!("compose", name).in_scope(|| recipe.ptx(&name).into());
+        let generated = (devices.compile(devices.main(), &name, &ptx)).map(|kernel| Generated {
+            kernel,
+            ptx,
+            threads: recipe.threads,
+        });
+        loaded.lock().insert(place, generated);
     };
     let (mut lowered, waiting) = parallel::with_helpers(compile, |compile| {
         build(survey, schedule, placement, compile)
     });
-    let kernels = kernels.into_inner();
+    let loaded = loaded.into_inner();
     for (id, pending, origins) in waiting {
-        let kernel = kernels[&pending.recipe].as_ref().map_err(String::clone);
-        match kernel.and_then(|kernel| pending.launch(kernel, devices, &survey.machine)) {
+        let generated = loaded[&pending.recipe].as_ref().map_err(String::clone);
+        match generated.and_then(|one| pending.launch(&one.kernel, devices, &survey.machine)) {
             Ok(launch) => lowered.graph.node_mut(id).op = Op::Kernel(launch),
             Err(error) => lowered.refusals.push((origins, error)),
         }
     }
+    lowered.generated = loaded.into_values().flatten().collect();
     lowered
+}
+
+/// An empty node that saves edges.
+pub(crate) fn join() -> Node {
+    Node::new(Op::Empty)
+}
+
+/// A node that does the work of `members` written ones, and is blamed on `first`.
+pub(crate) fn stand_in(op: Op, first: &Node, members: usize) -> Node {
+    Node {
+        label: first.label.clone().filter(|_| members == 1),
+        ..Node::at(op, first.site)
+    }
 }
 
 fn build(
@@ -122,6 +158,8 @@ fn build(
         prelude: None,
         lowered: Lowered {
             graph,
+            generated: Vec::new(),
+            blamed: FxHashMap::default(),
             destinations: vec![Destinations::new(); survey.written.node_slots()],
             tabled: Tabled::default(),
             refusals: Vec::new(),
@@ -154,10 +192,15 @@ impl Builder<'_> {
             element: value.to_le_bytes()[..].into(),
             rows: None,
         };
-        self.add_to_prelude(Arc::new(Node::at(
-            Op::Fill(fill),
-            self.survey.written[for_node].site,
-        )));
+        self.add_helper(Op::Fill(fill), for_node);
+    }
+
+    /// Adds to the prelude a node that serves a written one.
+    fn add_helper(&mut self, op: Op, for_node: NodeId) -> NodeId {
+        let site = self.survey.written[for_node].site;
+        let planned = self.add_to_prelude(Arc::new(Node::at(op, site)));
+        self.lowered.blamed.insert(planned, for_node);
+        planned
     }
 
     /// Graph buffers that outlive the launch keep their alloc nodes.
@@ -230,7 +273,7 @@ impl Builder<'_> {
                 }
                 (*id, Arc::new(node))
             }
-            Task::Join => return self.lowered.graph.add(body, Node::new(Op::Empty), inputs),
+            Task::Join => return self.lowered.graph.add(body, join(), inputs),
             Task::Stage(_) | Task::Resident(..) => {
                 return self.add_generated(task, is_early, body, inputs);
             }
@@ -254,16 +297,10 @@ impl Builder<'_> {
         let mut pending = self.generate(task, is_early);
         let mut members = std::mem::take(&mut pending.record.members);
         members.extend(task.conditionals().into_iter().map(|id| (id, Vec::new())));
-        let first = &self.survey.written[members[0].0];
-        let label = first.label.clone().filter(|_| members.len() == 1);
-        let planned = self.lowered.graph.add(
-            body,
-            Node {
-                label,
-                ..Node::at(Op::Empty, first.site)
-            },
-            inputs,
-        );
+        let first = members[0].0;
+        let node = stand_in(Op::Empty, &self.survey.written[first], members.len());
+        let planned = self.lowered.graph.add(body, node, inputs);
+        self.lowered.blamed.insert(planned, first);
         self.pending.push((
             planned,
             pending,

@@ -1,11 +1,11 @@
 //! The kernel that fills the [table](crate::passes::table), and where each entry lies.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use cuweft_ir::{Buffer, Node, NodeId, Op, Target, View};
+use cuweft_ir::{Buffer, NodeId, Op, Target, View};
 use cuweft_ptx::compose::Place;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::Builder;
 use super::record::Record;
@@ -37,7 +37,7 @@ impl Table {
 }
 
 /// What a plan keeps of its table: the node that fills it, and the cells.
-#[derive(Default)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Tabled(Option<(NodeId, FxHashMap<NodeId, Vec<Cell>>)>);
 
 impl Tabled {
@@ -69,8 +69,7 @@ impl Builder<'_> {
         let words = record.bytes.len().div_ceil(4) as u32;
         let memory = self.placement.scratch("the table", 4 * u64::from(words));
         let pending = self.generate_filler(record, words, &memory);
-        let site = self.survey.written[first].site;
-        let filler = self.add_to_prelude(Arc::new(Node::at(Op::Empty, site)));
+        let filler = self.add_helper(Op::Empty, first);
         self.pending.push((filler, pending, followers));
         self.table.memory = Some(memory);
         self.lowered.tabled = Tabled(Some((filler, self.table.cells.clone())));

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use cuweft_ir::{Arena, BodyId, Buffer, MemoryKind, Op, Storage};
+use cuweft_ir::{Arena, BodyId, Buffer, DeviceId, MemoryKind, Op, Storage};
 use rustc_hash::FxHashMap;
 
 use crate::Pass;
@@ -71,16 +71,21 @@ impl Placement {
     /// Memory that only the plan knows of.
     pub(crate) fn scratch(&mut self, name: &str, bytes: u64) -> Buffer {
         let main = &mut self.0[0];
-        let storage = Storage::Graph {
-            peers: Vec::new(),
-            pinned: Default::default(),
-        };
-        let buffer = Buffer::with_storage(main.device, main.kind, bytes, storage);
-        buffer.name.get_or_init(|| name.to_owned());
+        let buffer = scratch(main.device, name, bytes);
         main.offsets.push((buffer.clone(), main.bytes));
         main.bytes += padded(&buffer);
         buffer
     }
+}
+
+pub(crate) fn scratch(device: DeviceId, name: &str, bytes: u64) -> Buffer {
+    let storage = Storage::Graph {
+        peers: Vec::new(),
+        pinned: Default::default(),
+    };
+    let buffer = Buffer::with_storage(device, MemoryKind::Device, bytes, storage);
+    buffer.name.get_or_init(|| name.to_owned());
+    buffer
 }
 
 pub(crate) fn alone(buffer: &Buffer) -> Arena {

@@ -243,7 +243,7 @@ impl Fuser<'_> {
         own: &Lane,
         groups: &[usize],
     ) -> Result<Joining, Refusal> {
-        let because = |reason| (None, Apart::Because(reason));
+        let because = |reason: &'static str| (None, Apart::Because(reason.into()));
         let lanes = || {
             groups
                 .iter()
@@ -358,7 +358,7 @@ impl Fuser<'_> {
                     return Err((
                         Some(entry.node),
                         Apart::Crosses {
-                            buffer: self.survey.stores[&touch.store].buffer.clone(),
+                            reference: touch.reference,
                             is_exact,
                         },
                     ));
@@ -373,7 +373,7 @@ impl Fuser<'_> {
             .fold(seating.blocks(unit.code()), u32::max);
         let team = team(lanes(), own, unit, seating, blocks).ok_or((
             None,
-            Apart::Because("they use barriers in blocks of different sizes"),
+            Apart::Because("they use barriers in blocks of different sizes".into()),
         ))?;
         let turns = match seating.seat {
             Seat::Spread(per_block) => unit
@@ -411,7 +411,7 @@ impl Fuser<'_> {
         if is_squeezed || f64::from(1.0 - time / apart) < self.survey.options.min_benefit {
             return Err((
                 None,
-                Apart::Because("one kernel is not expected to be enough faster"),
+                Apart::Because("one kernel is not expected to be enough faster".into()),
             ));
         }
         Ok(Joining {

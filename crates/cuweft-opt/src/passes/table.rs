@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use cuweft_ir::{Binding, NodeId, Op, Value};
+use serde::{Deserialize, Serialize};
 
 use crate::Pass;
 use crate::schedule::{Schedule, Size, Stage, Task};
@@ -15,7 +16,7 @@ use crate::survey::Survey;
 const MIN_KERNELS: usize = 8;
 
 /// A scalar parameter of a written kernel.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub node: NodeId,
     /// Its number, and its place among the kernel's argument bytes.

@@ -19,27 +19,24 @@ pub(super) struct Guard {
     /// The node as it was planned, and as it is now but for values that steer nothing.
     pub planned: Arc<Node>,
     pub now: Arc<Node>,
-    footprint: Option<Arc<Footprint>>,
-    /// The references that it writes through.
-    written: smallvec::SmallVec<[usize; 4]>,
+    pub written: Written,
+}
+
+/// The references that a unit writes through.
+pub(super) type Written = smallvec::SmallVec<[usize; 4]>;
+
+pub(super) fn written_by(unit: &Unit<'_>) -> Written {
+    let writes = unit.touches.iter().filter(|touch| touch.writes());
+    let mut written: Written = writes.map(|touch| touch.reference).collect();
+    written.dedup();
+    written
 }
 
 impl Guard {
-    pub(super) fn new(unit: &Unit<'_>, node: &Arc<Node>) -> Self {
-        let mut written: smallvec::SmallVec<_> = (unit
-            .touches
-            .iter()
-            .filter(|touch| touch.writes())
-            .map(|touch| touch.reference))
-        .collect();
-        written.dedup();
+    pub(super) fn new(node: &Arc<Node>, written: Written) -> Self {
         Self {
             planned: Arc::clone(node),
             now: Arc::clone(node),
-            footprint: unit
-                .traced
-                .as_ref()
-                .map(|traced| Arc::clone(&traced.footprint)),
             written,
         }
     }
@@ -103,7 +100,7 @@ impl Guard {
                 require(old.shape == new.shape, "its launch shape changed")?;
                 require(have_like_references(old, new), "its views changed")?;
                 require(
-                    self.keeps_footprint(old, new, slack),
+                    keeps_footprint(old, new, slack),
                     "an integer argument changed which bytes it touches",
                 )
             }
@@ -125,21 +122,22 @@ impl Guard {
             "it no longer fits the kernel that did its work",
         )
     }
+}
 
-    fn keeps_footprint(&self, old: &Launch, new: &Launch, slack: &Slack) -> bool {
-        let (Some(before), Ok(call)) = (&self.footprint, Call::of(new)) else {
-            return false;
-        };
-        if steer_alike(old, new) {
-            return true;
-        }
-        let after = call.footprint(slack);
-        Footprint {
-            work: before.work,
-            is_open_ended: before.is_open_ended,
-            ..Footprint::clone(&after)
-        } == **before
+fn keeps_footprint(old: &Launch, new: &Launch, slack: &Slack) -> bool {
+    let (None, Ok(before), Ok(after)) = (&old.attributes.footprint, Call::of(old), Call::of(new))
+    else {
+        return false;
+    };
+    if steer_alike(old, new) {
+        return true;
     }
+    let (before, after) = (before.footprint(slack), after.footprint(slack));
+    Footprint {
+        work: before.work,
+        is_open_ended: before.is_open_ended,
+        ..Footprint::clone(&after)
+    } == *before
 }
 
 fn steer_alike(old: &Launch, new: &Launch) -> bool {

@@ -37,6 +37,11 @@ impl History {
         self.slacks.entry(node).or_default().wall = Some(why);
     }
 
+    /// Whether the device has refused a generated kernel, which it need not do again.
+    pub(crate) fn has_refusals(&self) -> bool {
+        (self.slacks.values()).any(|slack| matches!(slack.wall, Some(Why::Refused(_))))
+    }
+
     pub(crate) fn read_bindings(&mut self, graph: &Graph) {
         for (id, node) in graph.nodes().filter(|(_, node)| !node.bindings.is_empty()) {
             let slack = self.slacks.entry(id).or_default();

@@ -6,18 +6,22 @@ pub(crate) mod guards;
 pub(crate) mod history;
 mod refresh;
 pub(crate) mod report;
+mod stored;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuweft_ir::verify::{Invalid, Verified};
-use cuweft_ir::{Addresses, Arena, BodyId, EdgeKind, Graph, Node, NodeId, Op};
+use cuweft_ir::{Addresses, Arena, BodyId, DeviceKind, EdgeKind, Graph, Kernel, Node, NodeId, Op};
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::lower::table::Tabled;
-use crate::lower::{Destination, Destinations, Lowered, lower};
+use crate::lower::{Destination, Destinations, Generated, Lowered, lower};
 use crate::passes::{self, Planned, arena};
 use crate::races::Watch;
 use crate::schedule::Treatment;
+use crate::survey::unit::StoreId;
 use crate::survey::{Role, Survey, Why};
 use crate::{Devices, Level, Options};
 use aliases::Aliases;
@@ -32,6 +36,9 @@ pub use refresh::Stale;
 pub struct Plan {
     graph: Verified,
     arenas: Vec<Arena>,
+    generated: Vec<Generated>,
+    /// For each generated kernel's node and each fill, the written node that it is blamed on.
+    blamed: FxHashMap<NodeId, NodeId>,
     options: Options,
     history: History,
     /// By written node.
@@ -44,6 +51,8 @@ pub struct Plan {
     watch: Watch,
     /// `Err` says why no pass ran.
     report: Result<Report, &'static str>,
+    /// Where it was read from, if it was not made.
+    file: Option<PathBuf>,
 }
 
 /// How much of a written node the plan rests on.
@@ -54,6 +63,12 @@ enum Hold {
     Footprint(Box<Guard>),
     /// All of it, since it is gone.
     Everything(Arc<Node>),
+}
+
+impl Hold {
+    fn footprint(node: &Arc<Node>, written: guards::Written) -> Self {
+        Self::Footprint(Box::new(Guard::new(node, written)))
+    }
 }
 
 impl Plan {
@@ -68,19 +83,8 @@ impl Plan {
         previous: Option<&Plan>,
     ) -> Result<Self, Invalid> {
         let _span = tracing::debug_span!("plan", level = %options.level).entered();
-        if options.level == Level::None {
-            return Ok(Self::as_written(
-                written,
-                options,
-                "the optimizer's level is none",
-            ));
-        }
-        if options.max_nodes.is_some_and(|most| written.len() > most) {
-            return Ok(Self::as_written(
-                written,
-                options,
-                "it has more nodes than the options allow",
-            ));
+        if let Some(why) = reason_to_leave(written, options) {
+            return Ok(Self::as_written(written, options, why));
         }
         let mut history = previous
             .map(|previous| previous.history_up_to(written))
@@ -97,8 +101,7 @@ impl Plan {
                 devices,
             );
             if lowered.refusals.is_empty() {
-                let plan = Self::assemble(&survey, planned, lowered);
-                return plan;
+                return Self::assemble(&survey, planned, lowered);
             }
             for (nodes, error) in lowered.refusals {
                 nodes
@@ -127,6 +130,8 @@ impl Plan {
         Self {
             graph: written.clone(),
             arenas: in_a_body.collect(),
+            generated: Vec::new(),
+            blamed: FxHashMap::default(),
             options: options.clone(),
             history: History::default(),
             holds: destinations.iter().map(|_| Hold::Nothing).collect(),
@@ -136,6 +141,7 @@ impl Plan {
             aliases: Aliases::default(),
             watch: Watch::default(),
             report: Err(why),
+            file: None,
         }
     }
 
@@ -143,32 +149,28 @@ impl Plan {
         let _span = tracing::trace_span!("guard").entered();
         let Lowered {
             graph,
+            generated,
+            blamed,
             destinations,
             tabled,
-            ..
+            refusals: _,
         } = lowered;
         let holds = holds(survey, &planned, &graph, &destinations);
-        let aliases = aliases(survey, &planned, &holds);
+        let aliases = aliases(
+            survey.written,
+            survey.history,
+            &holds,
+            tied(survey, &planned),
+        );
         let report = Ok(Report::new(survey, &planned.schedule, planned.separations));
         let mut arenas = planned.placement.0;
         arenas.retain(|arena| !arena.offsets.is_empty());
-        let mut addresses = Addresses::default();
-        let pinned = survey
-            .stores
-            .values()
-            .filter_map(|store| store.buffer.as_ref())
-            .filter(|buffer| buffer.placed().is_some());
-        let placed = arenas
-            .iter()
-            .flat_map(|arena| &arena.offsets)
-            .map(|(buffer, _)| buffer);
-        pinned
-            .chain(placed)
-            .for_each(|buffer| addresses.insert(buffer, 0));
         Ok(Self {
             origins: origins(survey.written, &destinations, graph.node_slots()),
-            graph: Verified::placed(graph, survey.machine.device.kind, &addresses)?,
+            graph: verified(graph, survey.machine.device.kind, &arenas)?,
             arenas,
+            generated,
+            blamed,
             options: survey.options.clone(),
             history: survey.history.clone(),
             destinations,
@@ -177,6 +179,7 @@ impl Plan {
             aliases,
             watch: Watch::default(),
             report,
+            file: None,
         })
     }
 
@@ -205,6 +208,12 @@ impl Plan {
         &self.arenas
     }
 
+    /// The module of a kernel, if that was generated for this plan.
+    pub fn ptx_of(&self, kernel: &Kernel) -> Option<&str> {
+        let own = self.generated.iter().find(|own| own.kernel == *kernel);
+        own.map(|own| &*own.ptx)
+    }
+
     /// Whether the passes ran, so that its nodes have other ids than the written ones.
     pub fn is_rewritten(&self) -> bool {
         self.report.is_ok()
@@ -220,6 +229,31 @@ impl Plan {
     pub fn origins(&self, planned: NodeId) -> Vec<NodeId> {
         self.origins[planned.index()].to_vec()
     }
+}
+
+/// Why no pass may run.
+fn reason_to_leave(written: &Verified, options: &Options) -> Option<&'static str> {
+    if options.level == Level::None {
+        return Some("the optimizer's level is none");
+    }
+    (options.max_nodes.is_some_and(|most| written.len() > most))
+        .then_some("it has more nodes than the options allow")
+}
+
+/// Graph buffers that are pinned or in an arena need no memory nodes.
+fn verified(graph: Graph, back_end: DeviceKind, arenas: &[Arena]) -> Result<Verified, Invalid> {
+    let mut addresses = Addresses::default();
+    for (buffer, _) in arenas.iter().flat_map(|arena| &arena.offsets) {
+        addresses.insert(buffer, 0);
+    }
+    for (_, node) in graph.nodes() {
+        node.op.for_each_view(|view, _| {
+            if view.buffer.is_graph_buffer() && view.buffer.placed().is_some() {
+                addresses.insert(&view.buffer, 0);
+            }
+        });
+    }
+    Verified::placed(graph, back_end, &addresses)
 }
 
 fn origins(
@@ -251,7 +285,7 @@ fn holds(
     for (id, node) in survey.written.nodes() {
         holds[id.index()] = match &survey.roles[id.index()] {
             Role::Unit(unit) | Role::Dead(unit) => {
-                Hold::Footprint(Box::new(Guard::new(unit, survey.written.shared(id))))
+                Hold::footprint(survey.written.shared(id), guards::written_by(unit))
             }
             Role::Wall(_) if is_kept(id) && node.op.bodies().is_empty() => Hold::Nothing,
             Role::Wall(_) | Role::Nothing => {
@@ -286,15 +320,25 @@ fn holds(
     holds
 }
 
-fn aliases(survey: &Survey<'_>, planned: &Planned, holds: &[Hold]) -> Aliases {
+fn aliases(
+    written: &Verified,
+    history: &History,
+    holds: &[Hold],
+    tied: FxHashSet<StoreId>,
+) -> Aliases {
     let mut aliases = Aliases::default();
-    for (id, node) in survey.written.nodes() {
+    aliases.tied = tied;
+    for (id, node) in written.nodes() {
         if let Hold::Footprint(guard) = &holds[id.index()] {
-            guard
-                .usages(&node.op, survey.history.slack(id))
-                .for_each(|usage| aliases.add(usage));
+            (guard.usages(&node.op, history.slack(id))).for_each(|usage| aliases.add(usage));
         }
     }
+    aliases
+}
+
+/// The lasting stores whose contents travel on the chip.
+fn tied(survey: &Survey<'_>, planned: &Planned) -> FxHashSet<StoreId> {
+    let mut tied = FxHashSet::default();
     for item in &planned.schedule.items {
         item.task.for_each_stage(|stage| {
             let touches = stage.members().flat_map(|member| {
@@ -307,8 +351,8 @@ fn aliases(survey: &Survey<'_>, planned: &Planned, holds: &[Hold]) -> Aliases {
             let on_chip = touches.filter(|(touch, treatment)| {
                 **treatment != Treatment::Memory && survey.stores[&touch.store].home.is_none()
             });
-            aliases.tied.extend(on_chip.map(|(touch, _)| touch.store));
+            tied.extend(on_chip.map(|(touch, _)| touch.store));
         });
     }
-    aliases
+    tied
 }

@@ -1,25 +1,29 @@
 //! Says what was merged with what, and why the rest was left apart.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-use cuweft_ir::{Buffer, EdgeKind, Graph, NodeId, Op};
+use cuweft_ir::{EdgeKind, Graph, NodeId, Op};
+use serde::{Deserialize, Serialize};
 
 use super::Plan;
-
+use super::history::views;
 use crate::schedule::{Lane, Schedule, Scope, Stage, Task, Treatment};
-
-use crate::survey::{Role, Survey, Why};
+use crate::survey::{Role, Survey};
 
 /// Why a unit did not join the lane of one that it depends on.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Apart {
-    Because(&'static str),
+    Because(Cow<'static, str>),
     /// Different blocks of the two may use the same bytes.
     Crosses {
-        buffer: Option<Buffer>,
+        /// The unit's reference that leads to them.
+        reference: usize,
         is_exact: bool,
     },
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Separation {
     pub node: NodeId,
     pub from: NodeId,
@@ -27,18 +31,19 @@ pub(crate) struct Separation {
 }
 
 /// Text, followed by the names of nodes.
+#[derive(Clone, Serialize, Deserialize)]
 struct Line {
     depth: usize,
     text: String,
     nodes: Vec<NodeId>,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 pub(super) struct Report {
     /// What each generated kernel holds, by one of its written nodes.
     kernels: Vec<(NodeId, Vec<Line>)>,
     separations: Vec<Separation>,
-    as_written: Vec<(NodeId, Why)>,
+    as_written: Vec<(NodeId, Cow<'static, str>)>,
     dead: Vec<NodeId>,
     /// Loops, each with the passes in its body.
     unrolled: Vec<(NodeId, u32)>,
@@ -63,10 +68,10 @@ impl Report {
         report.describe_kernels(schedule);
         for (id, _) in survey.written.nodes() {
             match &survey.roles[id.index()] {
-                Role::Wall(why) => report.as_written.push((id, why.clone())),
+                Role::Wall(why) => report.as_written.push((id, why.text())),
                 Role::Unit(unit) => report
                     .as_written
-                    .extend(unit.stays.map(|why| (id, Why::Because(why)))),
+                    .extend(unit.stays.map(|why| (id, why.into()))),
                 Role::Dead(_) => report.dead.push(id),
                 Role::Nothing => {}
             }
@@ -95,32 +100,22 @@ impl Report {
     }
 }
 
-impl fmt::Display for Apart {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |buffer: &Option<Buffer>| {
-            buffer
-                .as_ref()
-                .map_or("a condition".to_owned(), ToString::to_string)
+impl Apart {
+    /// `op` is the unit's.
+    fn text(&self, op: &Op) -> String {
+        let (reference, is_exact) = match self {
+            Self::Because(reason) => return reason.to_string(),
+            Self::Crosses {
+                reference,
+                is_exact,
+            } => (reference, is_exact),
         };
-        match self {
-            Self::Because(reason) => f.write_str(reason),
-            Self::Crosses {
-                buffer,
-                is_exact: true,
-            } => write!(
-                f,
-                "different blocks of the two may use the same bytes of {}",
-                name(buffer)
-            ),
-            Self::Crosses {
-                buffer,
-                is_exact: false,
-            } => {
-                write!(
-                    f,
-                    "one of them finds its place in {} from data, or from a parameter",
-                    name(buffer)
-                )
+        let view = views(op).into_iter().find(|view| view.0 == *reference);
+        let name = view.map_or("a condition".to_owned(), |view| view.1.buffer.to_string());
+        match is_exact {
+            true => format!("different blocks of the two may use the same bytes of {name}"),
+            false => {
+                format!("one of them finds its place in {name} from data, or from a parameter")
             }
         }
     }
@@ -215,6 +210,9 @@ impl Plan {
             written.len(),
             self.graph.len()
         );
+        if let Some(file) = &self.file {
+            text += &format!("The plan was read from {}.\n", file.display());
+        }
         match &self.report {
             Ok(report) => self
                 .write_report(report, written, &mut text)
@@ -276,6 +274,7 @@ impl Plan {
                     .separations
                     .iter()
                     .map(|Separation { node, from, why }| {
+                        let why = why.text(&written[*node].op);
                         format!("{} with {}: {why}", name(node), name(from))
                     })
                     .collect(),

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cuweft_ir::{Graph, Kernel, Launch, Op, Reference, Shape, Target, View};
 use cuweft_ptx::analysis::{Analysis, Obstacle, Summary};
@@ -22,13 +22,54 @@ const SHAPES_READ_AHEAD: usize = 4;
 
 type Offsets = SmallVec<[u32; 8]>;
 
+/// What stays with a kernel.
+#[derive(Default)]
+struct Notes {
+    /// The first of its summaries, which is nearly always the only one.
+    usual: OnceLock<(Offsets, Summary)>,
+    known: OnceLock<Result<Known, Opaque>>,
+}
+
+impl Notes {
+    fn of(kernel: &Kernel) -> &Self {
+        let notes = kernel.analysis.get_or_init(|| Box::<Self>::default());
+        notes.downcast_ref().expect("only this crate sets it")
+    }
+}
+
+/// What any launch with the same kernel and pointers may do.
+pub(crate) fn summary(launch: &Launch) -> Summary {
+    let offsets = || pointers(&launch.references).map(|(_, reference)| reference.at);
+    let work_out = || {
+        Known::of(&launch.kernel).map_or(Summary::UNKNOWN, |known| {
+            let mut summaries = known.summaries.lock();
+            let entry = summaries.entry(offsets().collect());
+            *entry.or_insert_with_key(|pointers| known.code.summary(pointers))
+        })
+    };
+    let usual = &Notes::of(&launch.kernel).usual;
+    match usual.get_or_init(|| (offsets().collect(), work_out())) {
+        (usual, summary) if offsets().eq(usual.iter().copied()) => *summary,
+        _ => work_out(),
+    }
+}
+
+/// Takes over the [`summary`] that an earlier process worked out, so that no code need be read.
+pub(crate) fn recall_summary(launch: &Launch, summary: Summary) {
+    let offsets = pointers(&launch.references).map(|(_, reference)| reference.at);
+    (Notes::of(&launch.kernel).usual).get_or_init(|| (offsets.collect(), summary));
+}
+
+/// The references that footprints number as pointers. An empty view may have any address.
+fn pointers(references: &[Reference]) -> impl Iterator<Item = (usize, &Reference)> {
+    (references.iter().enumerate()).filter(|(_, reference)| !is_empty_view(reference))
+}
+
 pub(crate) struct Known {
     pub name: String,
     pub code: Arc<Analysis>,
     /// The argument bytes that footprints depend on.
     pub steering: Vec<Range<usize>>,
-    /// The first of the summaries, which is nearly always the only one, kept outside the lock.
-    usual: std::sync::OnceLock<(Offsets, Summary)>,
     /// Whether they depend on the low bits of its pointers too.
     pub tests_alignment: bool,
     summaries: Mutex<FxHashMap<Offsets, Summary>>,
@@ -59,7 +100,6 @@ impl Known {
             steering,
             tests_alignment: code.tests_alignment(),
             code,
-            usual: Default::default(),
             summaries: Mutex::default(),
             footprints: Mutex::default(),
         })
@@ -67,8 +107,7 @@ impl Known {
 
     fn of(kernel: &Kernel) -> Result<&Self, Opaque> {
         let analyse = || Self::analyse(kernel.module.ptx.as_ref().ok_or(None)?, &kernel.name);
-        let cached = kernel.analysis.get_or_init(|| Box::new(analyse()));
-        let known: &Result<Self, Opaque> = cached.downcast_ref().expect("only this crate sets it");
+        let known = Notes::of(kernel).known.get_or_init(analyse);
         known.as_ref().map_err(Clone::clone)
     }
 }
@@ -78,7 +117,7 @@ pub(crate) fn read_ahead(written: &Graph) {
     let mut unread: FxHashMap<&Kernel, SmallVec<[&Launch; 4]>> = FxHashMap::default();
     for (_, node) in written.nodes() {
         if let Op::Kernel(launch) = &node.op
-            && launch.kernel.analysis.get().is_none()
+            && Notes::of(&launch.kernel).known.get().is_none()
             && launch.kernel.module.ptx.is_some()
             && !node.op.is_no_op()
         {
@@ -120,12 +159,9 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// The references that footprints number as pointers. An empty view may have any address.
+    /// Its references that footprints number as pointers, each with its place among all.
     pub(crate) fn pointers(&self) -> impl Iterator<Item = (usize, &Reference)> {
-        self.references
-            .iter()
-            .enumerate()
-            .filter(|(_, reference)| !is_empty_view(reference))
+        pointers(&self.references)
     }
 
     /// Where the argument byte `at` went, given where each parameter did.
@@ -138,24 +174,6 @@ impl<'a> Call<'a> {
                 let within = at.checked_sub(parameter.offset as u32)?;
                 (within < parameter.size as u32).then_some(place + within)
             })
-    }
-
-    fn pointer_offsets(&self) -> Offsets {
-        self.pointers().map(|(_, reference)| reference.at).collect()
-    }
-
-    pub(crate) fn summary(&self) -> Summary {
-        let (offsets, usual) = self.known.usual.get_or_init(|| {
-            let offsets = self.pointer_offsets();
-            let summary = self.known.code.summary(&offsets);
-            (offsets, summary)
-        });
-        if (self.pointers().map(|(_, reference)| &reference.at)).eq(offsets) {
-            return *usual;
-        }
-        let mut summaries = self.known.summaries.lock();
-        let entry = summaries.entry(self.pointer_offsets());
-        *entry.or_insert_with_key(|pointers| self.known.code.summary(pointers))
     }
 
     /// A footprint that holds whatever changes within `slack`.
@@ -179,7 +197,7 @@ impl<'a> Call<'a> {
                 .filter(|_| self.known.tests_alignment)
                 .map(known_bits)
                 .collect(),
-            pointers: self.pointer_offsets(),
+            pointers: self.pointers().map(|(_, reference)| reference.at).collect(),
             steering: fixed
                 .filter_map(|at| self.arguments.get(at).copied())
                 .collect(),

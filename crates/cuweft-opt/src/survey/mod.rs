@@ -3,7 +3,7 @@
 pub(crate) mod kernels;
 pub(crate) mod unit;
 
-use std::fmt;
+use std::borrow::Cow;
 
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{
@@ -46,17 +46,15 @@ pub(crate) enum Why {
     Refused(String),
 }
 
-impl fmt::Display for Why {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Why {
+    pub(crate) fn text(&self) -> Cow<'static, str> {
         match self {
-            Self::Kind => f.write_str("nothing moves across a node of its kind"),
-            Self::NoPtx => {
-                f.write_str("its kernel has no PTX to read; load it from PTX or CUDA C++")
-            }
-            Self::Code(obstacle) => obstacle.fmt(f),
-            Self::Because(reason) => f.write_str(reason),
+            Self::Kind => "nothing moves across a node of its kind".into(),
+            Self::NoPtx => "its kernel has no PTX to read; load it from PTX or CUDA C++".into(),
+            Self::Code(obstacle) => obstacle.to_string().into(),
+            Self::Because(reason) => (*reason).into(),
             Self::Refused(error) => {
-                write!(f, "the device refused the kernel generated for it: {error}")
+                format!("the device refused the kernel generated for it: {error}").into()
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Which pointer arguments an address may come from.
 
+use serde::{Deserialize, Serialize};
+
 use super::values::{Kind, Operator, Values};
 use crate::footprint::{KNOWN_ALIGNMENT, Use};
 
@@ -10,7 +12,7 @@ const MAX_UNION_DEPTH: u32 = 6;
 pub const MAX_POINTERS: usize = 128;
 
 /// A set of pointer arguments, by their place in the list that the caller gave.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pointers(u128);
 
 impl Pointers {
@@ -32,7 +34,7 @@ impl Pointers {
 }
 
 /// What any launch of a kernel may do with its pointer arguments.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     /// Those that it may read through.
     pub reads: Pointers,

@@ -24,6 +24,7 @@ use std::sync::Arc;
 use crate::analysis::Analysis;
 use crate::footprint::Decision;
 pub use mirror::{Cell, Mirror};
+pub use module::outline;
 pub use warm::{SECTOR, Window};
 
 /// The most teams in one block: each has a barrier, and one more serves the block.

@@ -252,6 +252,19 @@ impl<'a> Writer<'a> {
     }
 }
 
+/// The [text of a recipe](Recipe::ptx) without its kernel's code: enough to call that kernel, and
+/// far quicker to parse.
+pub fn outline(ptx: &str) -> String {
+    let is_declaration = |line: &&str| !line.starts_with(".maxntid ");
+    let head = ptx.find("\n.visible .entry ").unwrap_or(0);
+    let (before, kernel) = ptx.split_at(head);
+    let declaration: String = kernel
+        .split_inclusive('\n')
+        .take_while(is_declaration)
+        .collect();
+    format!("{before}{declaration}{{}}")
+}
+
 fn prefix(source: usize) -> String {
     format!("from{source}_")
 }

@@ -14,7 +14,7 @@ use crate::syntax::{
 };
 use crate::types::{Space, Type};
 
-pub(super) fn module(input: &mut Input<'_>) -> Parsed<Module> {
+pub(super) fn module(input: &mut Input<'_>, digest: u128) -> Parsed<Module> {
     let version = version(input).ok_or(Problem::Expected("`.version` and a number such as 8.4"))?;
     if !eat_keyword(input, "target") {
         return Err(Problem::Expected("`.target`"));
@@ -34,6 +34,7 @@ pub(super) fn module(input: &mut Input<'_>) -> Parsed<Module> {
     }
     Ok(Module {
         is_own: false,
+        digest,
         version,
         target,
         address_size,

@@ -50,7 +50,8 @@ pub fn parse(text: &str) -> Result<Module, ParseError> {
         });
     }
     let mut input = token::input(text);
-    declaration::module(&mut input).map_err(|problem| locate(text, &input, problem))
+    let digest = twox_hash::XxHash3_128::oneshot(text.as_bytes());
+    declaration::module(&mut input, digest).map_err(|problem| locate(text, &input, problem))
 }
 
 fn locate(text: &str, input: &Input<'_>, problem: Problem) -> ParseError {

@@ -79,7 +79,7 @@ fn instructions_know_their_lines() {
 #[test]
 fn files_as_saved_read_like_clean_ones() {
     let saved = format!("\u{feff}{}\0", SAMPLE.replace('\n', "\r\n"));
-    assert_eq!(parse(&saved), parse(SAMPLE));
+    assert_eq!(parse(&saved).unwrap().items, parse(SAMPLE).unwrap().items);
 }
 
 #[test]

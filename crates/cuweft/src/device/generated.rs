@@ -1,27 +1,30 @@
 //! Kernels that cuweft writes itself, loaded once for each text.
 
+use std::sync::Arc;
+
 use cuweft_backend::{Function, native};
 use cuweft_ir as ir;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Device;
+use crate::Module;
 use crate::error::Result;
 
 /// Kernels by their module's text. The optimizer's analyses stay with them.
 #[derive(Default)]
-pub(super) struct Cache(Mutex<FxHashMap<String, Entry>>);
+pub(super) struct Cache(Mutex<FxHashMap<Arc<str>, Entry>>);
 
 struct Entry {
     kernels: Vec<ir::Kernel>,
-    module: crate::Module,
+    module: Module,
 }
 
 impl Cache {
     /// Modules that no executable uses stay loaded until their text passes this size.
     const IDLE_TEXT_BYTES: usize = 4 << 20;
 
-    fn take_idle(&self) -> Vec<(String, Entry)> {
+    fn take_idle(&self) -> Vec<(Arc<str>, Entry)> {
         let mut entries = self.0.lock();
         let is_idle = |entry: &Entry| !entry.kernels.iter().any(ir::Kernel::is_shared);
         let idle = entries.iter().filter(|(_, entry)| is_idle(entry));
@@ -34,27 +37,48 @@ impl Cache {
 
 impl Device {
     pub(crate) fn generated_kernel(&self, name: &str, ptx: &str) -> Result<ir::Kernel> {
+        self.cached_kernel(name, ptx, || Ok((ptx.into(), self.load_own(ptx)?)))
+    }
+
+    fn load_own(&self, ptx: &str) -> Result<Module> {
+        let mut parsed = cuweft_ptx::parse(ptx)?;
+        parsed.is_own = true;
+        self.load_parsed(ptx, parsed)
+    }
+
+    /// Nothing reads a plan's kernels again but the CPU, which runs them.
+    fn planned_kernel(&self, name: &str, ptx: &Arc<str>) -> Result<ir::Kernel> {
+        self.cached_kernel(name, ptx, || {
+            let module = match self.is_gpu() {
+                true => self.load_unread(ptx, &cuweft_ptx::compose::outline(ptx)),
+                false => self.load_own(ptx),
+            };
+            Ok((Arc::clone(ptx), module?))
+        })
+    }
+
+    /// `load` gives the text to keep and its module.
+    fn cached_kernel(
+        &self,
+        name: &str,
+        ptx: &str,
+        load: impl FnOnce() -> Result<(Arc<str>, Module)>,
+    ) -> Result<ir::Kernel> {
         let cache = &self.0.generated;
         let known = cache.0.lock().get(ptx).map(|entry| {
             let kernel = entry.kernels.iter().find(|kernel| kernel.name == name);
             kernel.cloned().ok_or_else(|| entry.module.clone())
         });
-        let module = match known {
+        let (text, module) = match known {
             Some(Ok(kernel)) => return Ok(kernel),
-            Some(Err(module)) => module,
-            None => {
-                let mut parsed = cuweft_ptx::parse(ptx)?;
-                parsed.is_own = true;
-                self.load_parsed(ptx, parsed)?
-            }
+            Some(Err(module)) => (ptx.into(), module),
+            None => load()?,
         };
         let kernel = module.load_kernel(name)?;
         drop(cache.take_idle());
         let kernels = Vec::new();
         let mut entries = cache.0.lock();
-        let entry = entries
-            .entry(ptx.to_owned())
-            .or_insert(Entry { kernels, module });
+        let entry = entries.entry(text).or_insert(Entry { kernels, module });
         entry.kernels.push(kernel.clone());
         Ok(kernel)
     }
@@ -72,8 +96,13 @@ impl cuweft_opt::Devices for ForPlanning {
         Device::of(device).info().clone()
     }
 
-    fn compile(&self, device: ir::DeviceId, name: &str, ptx: &str) -> Result<ir::Kernel, String> {
-        (Device::of(device).generated_kernel(name, ptx)).map_err(|error| error.to_string())
+    fn compile(
+        &self,
+        device: ir::DeviceId,
+        name: &str,
+        ptx: &Arc<str>,
+    ) -> Result<ir::Kernel, String> {
+        (Device::of(device).planned_kernel(name, ptx)).map_err(|error| error.to_string())
     }
 
     fn blocks_per_multiprocessor(

@@ -14,7 +14,6 @@ use super::expand::expand;
 use super::instance::Instance;
 use super::program::Program;
 use super::{Exec, ExecOptions, Loaded, Retained};
-use crate::device::ForPlanning;
 use crate::error::Result;
 use crate::ordering::Footing;
 use crate::work::Failure;
@@ -47,8 +46,7 @@ impl Planned {
         cuweft_opt::check_races(&expanded)?;
         let expanded = await_early_sources(expanded, device.id().kind, options.optimizer.level)?;
         let (expanded, loops) = Loops::guard(expanded, device, options)?;
-        let devices = ForPlanning(device.id());
-        let plan = Plan::new(&expanded, &options.optimizer, &devices, previous)?;
+        let plan = super::plan_store::plan(&expanded, options, device, previous)?;
         let watch = Watch::new(&program.name, plan.graph(), loops, device, options.mode)?.into();
         Ok(Self {
             plan,

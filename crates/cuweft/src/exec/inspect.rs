@@ -136,20 +136,23 @@ impl Exec {
 
     /// The PTX modules that the optimizer generated for it.
     pub fn generated_ptx(&self) -> Vec<String> {
-        let modules = |graph: &cuweft_ir::Graph| -> Vec<_> {
+        let kernels = |graph: &cuweft_ir::Graph| -> Vec<_> {
             let launches = graph.nodes().filter_map(|(_, node)| match &node.op {
-                cuweft_ir::Op::Kernel(launch) => Some(launch.kernel.module.clone()),
+                cuweft_ir::Op::Kernel(launch) => Some(launch.kernel.clone()),
                 _ => None,
             });
             launches.collect()
         };
-        let mut seen: rustc_hash::FxHashSet<_> =
-            modules(&self.loaded.program.graph).into_iter().collect();
-        let generated = modules(self.loaded.instance.plan.graph())
-            .into_iter()
-            .filter(|module| seen.insert(module.clone()));
-        generated
-            .filter_map(|module| module.ptx.as_ref().map(Arc::to_string))
+        let (written, plan) = (&self.loaded.program.graph, &self.loaded.instance.plan);
+        let modules = kernels(written).into_iter().map(|one| one.module.clone());
+        let mut seen: rustc_hash::FxHashSet<_> = modules.collect();
+        let text = |kernel: cuweft_ir::Kernel| {
+            let printed = || kernel.module.ptx.as_ref().map(Arc::to_string);
+            plan.ptx_of(&kernel).map(str::to_owned).or_else(printed)
+        };
+        (kernels(plan.graph()).into_iter())
+            .filter(|kernel| seen.insert(kernel.module.clone()))
+            .filter_map(text)
             .collect()
     }
 

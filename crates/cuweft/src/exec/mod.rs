@@ -11,6 +11,7 @@ mod instance;
 mod native;
 mod outcome;
 mod outputs;
+mod plan_store;
 mod program;
 mod shortcut;
 mod update;
@@ -36,6 +37,7 @@ use instance::Instance;
 pub use native::{DeviceGraph, Export};
 pub use outcome::{Refusal, Updated};
 use outputs::Output;
+pub use plan_store::PlanStore;
 use program::Program;
 
 /// How a graph is instantiated. Every flag is off by default, and the optimizer is on.
@@ -44,6 +46,8 @@ pub struct ExecOptions {
     /// What the optimizer may do. The environment variable `CUWEFT_OPT` caps its level, so
     /// `CUWEFT_OPT=none` switches it off without a rebuild.
     pub optimizer: Options,
+    /// Where plans are kept for later processes.
+    pub plan_store: PlanStore,
     /// A launch ends the [outputs](Exec::take_output) of the one before it, rather than being refused.
     pub auto_free: bool,
     /// Kernels may launch the executable. The graph may hold only kernels, copies and fills, and

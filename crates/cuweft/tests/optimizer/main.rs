@@ -6,5 +6,6 @@ mod hazards;
 mod loops;
 mod passes;
 mod random;
+mod stored;
 mod toolkit;
 mod updates;

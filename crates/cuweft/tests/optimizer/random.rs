@@ -8,6 +8,7 @@ use cuweft::{
 };
 
 use crate::fixture::{Fixture, Operands, PTX, device, same_bits};
+use crate::stored::{same_plan, storing};
 
 /// How far into its buffer a view may start.
 const SLACK: usize = 8;
@@ -437,8 +438,17 @@ impl<'a> Program<'a> {
                     .context("as written, after an update")?,
             );
         }
-        for options in self.options() {
-            let mut exec = f.exec(&options)?;
+        let (folder, options) = (tempfile::tempdir()?, self.options());
+        let mut execs =
+            (options.iter().map(|options| f.exec(options))).collect::<Result<Vec<_>>>()?;
+        // One of the plans also goes through a file, if the graph is large enough for that.
+        let through_file = storing(&folder, &self.random.pick(&options));
+        let made = f.exec(&through_file)?;
+        if folder.path().read_dir()?.next().is_some() {
+            execs.push(f.exec(&through_file)?);
+            same_plan(&execs[options.len()], &made)?;
+        }
+        for (mut exec, options) in execs.into_iter().zip(options.iter().chain([&through_file])) {
             for (step, expected) in expected.iter().enumerate() {
                 let context = || format!("after {step} updates with {:?}", options.optimizer);
                 updates[..step]
