@@ -75,6 +75,7 @@ impl Device {
         ptx: Option<Arc<cuweft_ptx::Module>>,
     ) -> Result<Module> {
         let _span = tracing::debug_span!("compile", device = %self.id()).entered();
+        self.outlast_outside_waits()?;
         // SAFETY: the caller makes the same promise.
         let loaded = unsafe { self.backend()?.load(image) }?;
         let ir = ir::Module::new(ir::ModuleInfo {

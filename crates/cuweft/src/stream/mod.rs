@@ -3,6 +3,7 @@
 pub(crate) mod capture;
 mod future;
 mod lost;
+mod outside_waits;
 mod timeline;
 mod timeout;
 
@@ -21,6 +22,7 @@ use crate::{Device, Event, NodeParams, Ops, lower, ordering};
 
 use capture::Recording;
 pub use future::LaunchFuture;
+pub(crate) use outside_waits::waits_for_outside;
 pub(crate) use timeline::{Hold, Mark, Timeline, Work, outside_foreign_calls};
 
 /// A queue of work on one device. [`Ops`] submits to it; [`capture`](Self::capture) records instead.

@@ -13,6 +13,7 @@ use cuweft_backend::host::{Deferred, Postponing, drop_postponed};
 use cuweft_backend::{self as backend, Queue, Timing};
 use parking_lot::{Condvar, Mutex};
 
+use super::waits_for_outside;
 use crate::Device;
 use crate::error::{Error, Result};
 use crate::exec::diagnose::Watch;
@@ -52,7 +53,7 @@ pub(crate) enum Work {
 
 /// Something that must outlive a submission.
 pub(crate) enum Hold {
-    Node(#[expect(dead_code, reason = "held for its resources")] Arc<cuweft_ir::Node>),
+    Node(Arc<cuweft_ir::Node>),
     Any(#[expect(dead_code, reason = "held for its resources")] Box<dyn Any + Send>),
     /// As `Any`, without allocating.
     Shared(#[expect(dead_code, reason = "held for its resources")] Arc<dyn Any + Send + Sync>),
@@ -74,6 +75,8 @@ pub(crate) struct Timeline {
     finished: AtomicU64,
     /// How many `Launch` handles could wait for one particular submission.
     pub(crate) watchers: AtomicUsize,
+    /// The latest submission that loading code has waited for in vain.
+    pub(super) given_up_on: AtomicU64,
 }
 
 #[derive(Default)]
@@ -97,6 +100,7 @@ impl Timeline {
             submitted: Condvar::new(),
             finished: AtomicU64::new(0),
             watchers: AtomicUsize::new(0),
+            given_up_on: AtomicU64::new(0),
         });
         device.adopt(&timeline);
         timeline
@@ -286,6 +290,18 @@ impl Timeline {
             _ => None,
         };
         self.state.lock().held.iter().filter_map(launch).collect()
+    }
+
+    /// The latest submission that waits for a semaphore or a word, and is not known to be over.
+    pub(super) fn latest_outside_wait(self: &Arc<Self>) -> Option<Mark> {
+        let waits = |(_, hold): &&(u64, Hold)| match hold {
+            Hold::Node(node) => waits_for_outside(&node.op),
+            Hold::Launch(watch) => watch.waits_for_outside,
+            Hold::Any(_) | Hold::Shared(_) | Hold::Failure(_) => false,
+        };
+        let number = self.state.lock().held.iter().rfind(waits)?.0;
+        let timeline = Arc::clone(self);
+        Some(Mark { timeline, number })
     }
 
     fn settle(&self, number: u64) -> Result<()> {

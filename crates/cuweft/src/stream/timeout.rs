@@ -18,7 +18,7 @@ pub(super) fn pause(age: Duration) -> Option<Duration> {
     (age >= BRIEF).then(|| LONGEST_SLEEP.min(age / AGE_PER_SLEEP))
 }
 
-fn poll_for(timeout: Duration, is_over: impl Fn() -> Result<bool>) -> Result<()> {
+pub(super) fn poll_for(timeout: Duration, is_over: impl Fn() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     loop {
         // Read first, so that the last question is asked after the time is up.

@@ -6,11 +6,11 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
+use cuweft::driver::Table;
 use cuweft::driver::sys::{
     CUgraph, CUgraphEdgeData, CUgraphExec, CUgraphNode, CUgraphNodeParams, CUgraphNodeType as Type,
     CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
-use cuweft::driver::{Driver, Table};
 use cuweft::{Device, Edge, EdgeKind, Error, Graph, Level, MemoryOp, Ops, Recorder, Result};
 use cuweft_backend::Image;
 
@@ -18,9 +18,12 @@ use crate::fixture::{Counter, Fixture, refused};
 use crate::watched_driver::{self, Fault, census, with_fault};
 use crate::{in_own_process, pretend_driver};
 
-const OK: CUresult = CUresult::CUDA_SUCCESS;
+pub(crate) const OK: CUresult = CUresult::CUDA_SUCCESS;
 
-fn pretending(edit: impl FnOnce(&mut Table), test: impl Fn(&Fixture) -> Result<()>) -> Result<()> {
+pub(crate) fn pretending(
+    edit: impl FnOnce(&mut Table),
+    test: impl Fn(&Fixture) -> Result<()>,
+) -> Result<()> {
     in_own_process(|| {
         let mut table = pretend_driver::table();
         edit(&mut table);
@@ -149,26 +152,6 @@ fn no_capture_begins_between_asking_whether_a_stream_captures_and_querying_it() 
             trimmed.join().unwrap()
         })
     })
-}
-
-#[test]
-fn a_fault_that_a_raw_call_finds_ends_the_gpu_too() -> Result<()> {
-    extern "C" fn faulted() -> CUresult {
-        CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
-    }
-    pretending(
-        |table| table.cuCtxSynchronize = Some(faulted),
-        |f| {
-            // SAFETY: the call takes no arguments.
-            let found = unsafe { Driver::system()?.cuCtxSynchronize() };
-            refused(
-                found.map_err(Error::from),
-                &["cuCtxSynchronize", "unusable"],
-            );
-            refused(f.ints(&[0]), &["cuCtxSynchronize", "unusable"]);
-            Ok(())
-        },
-    )
 }
 
 #[test]

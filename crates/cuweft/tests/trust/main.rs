@@ -16,6 +16,7 @@ mod pretend_driver;
 #[path = "../conformance/process.rs"]
 mod process;
 mod size;
+mod stuck_or_lost;
 mod tracing_spans;
 mod watched_driver;
 

@@ -9,10 +9,13 @@ use super::probes::{Marks, Timers};
 use super::{Loops, Mode};
 use crate::Device;
 use crate::error::{Error, Result};
+use crate::stream::waits_for_outside;
 
 /// The instance and each of its launches in flight hold this.
 pub(crate) struct Watch {
     pub(crate) graph: String,
+    /// Whether a node waits for a semaphore or a word.
+    pub(crate) waits_for_outside: bool,
     pub(super) loops: Option<Loops>,
     pub(super) probes: Probes,
 }
@@ -38,6 +41,7 @@ impl Watch {
         };
         Ok(Self {
             graph: graph.to_owned(),
+            waits_for_outside: plan.nodes().any(|(_, node)| waits_for_outside(&node.op)),
             loops,
             probes,
         })

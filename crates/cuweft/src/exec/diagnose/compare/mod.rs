@@ -7,11 +7,12 @@ mod memory;
 mod prefix;
 mod report;
 
-use cuweft_ir::{self as ir, Access, MemoryOp, NodeId, Op};
+use cuweft_ir::{self as ir, Access, NodeId, Op};
 use rustc_hash::FxHashMap;
 
 use super::Mode;
 use crate::error::{Error, Result};
+use crate::stream::waits_for_outside;
 use crate::{Exec, ExecOptions, Graph, Level, Stream, View};
 use memory::{Memory, Mismatch, for_each_access};
 use prefix::{Step, Steps, Temporaries};
@@ -129,11 +130,8 @@ impl Exec {
 fn can_run_twice(op: &Op) -> bool {
     match op {
         Op::Free(buffer) => buffer.is_graph_buffer(),
-        Op::SignalSemaphores(_) | Op::WaitSemaphores(_) => false,
-        Op::MemoryOps(steps) => !steps
-            .iter()
-            .any(|step| matches!(step, MemoryOp::Wait { .. })),
-        _ => true,
+        Op::SignalSemaphores(_) => false,
+        _ => !waits_for_outside(op),
     }
 }
 
