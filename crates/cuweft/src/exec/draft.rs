@@ -43,7 +43,6 @@ impl Planned {
         if options.device_launch {
             verify::device_launchable(&expanded)?;
         }
-        cuweft_opt::check_races(&expanded)?;
         let expanded = await_early_sources(expanded, device.id().kind, options.optimizer.level)?;
         let (expanded, loops) = Loops::guard(expanded, device, options)?;
         let plan = super::plan_store::plan(&expanded, options, device, previous)?;

@@ -48,7 +48,8 @@ fn user_cache() -> Option<PathBuf> {
     chosen.or_else(|| absolute(env::home_dir()?.join(".cache")))
 }
 
-/// A plan that replaces a stale one rests on that one's history, so it is never stored.
+/// Refuses a graph with a race, and plans any other. A plan that replaces a stale one rests on that
+/// one's history, so it is never stored.
 pub(super) fn plan(
     expanded: &Verified,
     options: &ExecOptions,
@@ -62,5 +63,6 @@ pub(super) fn plan(
     {
         return Plan::stored_in(&folder, expanded, optimizer, devices);
     }
+    cuweft_opt::check_races(expanded)?;
     Plan::new(expanded, optimizer, devices, previous)
 }

@@ -163,6 +163,28 @@ fn any_difference_in_the_graph_or_the_options_makes_another_plan() -> Result<()>
 }
 
 #[test]
+fn a_stored_plan_hides_no_race_in_a_graph_that_lacks_an_edge() -> Result<()> {
+    let folder = tempdir()?;
+    let instantiate = |is_ordered: bool| {
+        let Chain { f, last } = Chain::new(Twist::None)?;
+        let shared = f.noise(LEN)?;
+        let first = last.fill(&shared, 1.0)?;
+        if is_ordered { &first } else { &last }.fill(&shared, 2.0)?;
+        f.exec(&storing(&folder, &ExecOptions::default()))
+    };
+    instantiate(true)?;
+    assert!(was_read(&instantiate(true)?));
+    for _ in 0..2 {
+        let error = instantiate(false).err().map(|error| error.to_string());
+        assert!(
+            error.as_ref().is_some_and(|text| text.contains("race")),
+            "{error:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_damaged_or_foreign_file_is_ignored_and_replaced() -> Result<()> {
     let (folder, elsewhere) = (tempdir()?, tempdir()?);
     let chain = Chain::new(Twist::None)?;

@@ -1,4 +1,4 @@
-//! Hashes everything that a plan depends on.
+//! Hashes everything that a plan depends on, and the check for races before it.
 //!
 //! Structs are taken apart whole, so that a new field cannot be forgotten.
 

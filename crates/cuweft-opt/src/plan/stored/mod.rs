@@ -17,23 +17,25 @@ use cuweft_ir::verify::{Invalid, Verified};
 
 use super::history::History;
 use super::{Plan, reason_to_leave};
-use crate::{Devices, Options};
+use crate::{Devices, Options, check_races};
 use key::Subject;
 
 /// A smaller graph is often planned in less time than a file is written.
 const MIN_NODES: usize = 32;
 
 impl Plan {
-    /// As [`new`](Self::new), but reads the plan from `folder` if it is there, and otherwise tries to
-    /// leave it there.
+    /// As [`check_races`] and then [`new`](Self::new), but reads the plan from `folder` if an equal
+    /// graph has been through both, and otherwise tries to leave it there.
     pub fn stored_in(
         folder: &Path,
         written: &Verified,
         options: &Options,
         devices: &dyn Devices,
     ) -> Result<Self, Invalid> {
+        let make =
+            || check_races(written).and_then(|()| Self::new(written, options, devices, None));
         if written.len() < MIN_NODES || reason_to_leave(written, options).is_some() {
-            return Self::new(written, options, devices, None);
+            return make();
         }
         let mut history = History::default();
         history.read_bindings(written);
@@ -48,7 +50,7 @@ impl Plan {
             let file = Some(file);
             return Ok(Self { file, ..plan });
         }
-        let plan = Self::new(written, options, devices, None)?;
+        let plan = make()?;
         let _span = tracing::debug_span!("store plan", file = %file.display()).entered();
         // Another thread may have pinned a graph buffer meanwhile.
         let is_same_graph = Subject::new(written, options, devices, &history).key == subject.key;
