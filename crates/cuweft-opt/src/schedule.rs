@@ -1,5 +1,6 @@
 //! What the passes build: the planned graph before any code is generated.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Add;
 
 use cuweft_ir::{Edge, EdgeKind, NodeId, Op};
@@ -9,7 +10,7 @@ use crate::Level;
 use crate::cost::{Demand, Machine};
 use crate::passes::mirror::Mirror;
 use crate::survey::unit::StoreId;
-use crate::survey::{MAX_SHARED_BYTES, Survey};
+use crate::survey::{MAX_SHARED_BYTES, Survey, store_of};
 
 /// The most threads in a block.
 pub(crate) const MAX_THREADS: u32 = 1024;
@@ -390,7 +391,6 @@ impl Stage {
 
 /// A number that is equal for lanes that are likely to have the same code.
 pub(crate) fn likeness(lane: &Lane, survey: &Survey<'_>) -> u64 {
-    use std::hash::{Hash, Hasher};
     let mut hasher = rustc_hash::FxHasher::default();
     lane.blocks.next_power_of_two().hash(&mut hasher);
     for member in &lane.members {
@@ -483,9 +483,7 @@ impl Task {
                         .enumerate();
                     let placed =
                         references.filter(|(index, _)| member.needs_address(*index, survey));
-                    placed.for_each(|(_, reference)| {
-                        visit(crate::survey::store_of(&reference.target))
-                    });
+                    placed.for_each(|(_, reference)| visit(store_of(&reference.target)));
                 }
             }
             Self::Join | Self::Conditional(..) | Self::Resident(..) => {}
@@ -497,15 +495,12 @@ impl Member {
     /// Whether one of its references must still point at memory.
     pub(crate) fn needs_address(&self, reference: usize, survey: &Survey<'_>) -> bool {
         let unit = survey.unit(self.node);
-        let store = crate::survey::store_of(&unit.code().call.references[reference].target);
-        let mut through = unit
-            .touches
-            .iter()
-            .zip(&self.treatments)
-            .filter(|(touch, _)| touch.reference == reference);
-        let is_used = through.clone().next().is_some();
-        !is_used
-            || !survey.stores[&store].is_private()
-            || through.any(|(_, treatment)| treatment.reaches_memory())
+        let touches = unit.touches.iter().zip(&self.treatments);
+        let mut through = touches.filter(|(touch, _)| touch.reference == reference);
+        let Some((first, _)) = through.clone().next() else {
+            return true;
+        };
+        through.any(|(_, treatment)| treatment.reaches_memory())
+            || !survey.stores[&first.store].is_private()
     }
 }

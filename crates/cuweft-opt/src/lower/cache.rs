@@ -107,11 +107,10 @@ pub(super) fn prefetches(record: &Record, survey: &Survey<'_>) -> Vec<Prefetch> 
 /// How many bytes from the touch's pointer on.
 fn worth_fetching(unit: &Unit<'_>, touch: &Touch, survey: &Survey<'_>) -> Option<u64> {
     let bytes = touch.range.end.checked_sub(touch.origin?)?;
-    let is_streamed = unit.pattern(touch).is_some_and(|pattern| {
-        u64::try_from(pattern.extent().end).is_ok_and(|end| end <= touch.range.end + SMALL_BYTES)
-    });
+    let extent = unit.access(touch).extent.as_ref();
+    let is_streamed = extent.is_some_and(|extent| extent.end <= (bytes + SMALL_BYTES) as i64);
     (touch.reads()
-        && survey.stores[&touch.store].is_lasting()
-        && (is_streamed || bytes <= SMALL_BYTES))
-        .then_some(bytes)
+        && (is_streamed || bytes <= SMALL_BYTES)
+        && survey.stores[&touch.store].is_lasting())
+    .then_some(bytes)
 }

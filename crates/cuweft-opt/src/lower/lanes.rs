@@ -5,6 +5,7 @@ use cuweft_ptx::compose::{
     self, Bound, Code, Edit, Family, Place, Prologue, Run, Seat, Supply, Window,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::record::{Record, no_address};
 use super::table::Table;
@@ -86,7 +87,6 @@ impl Lowering<'_> {
                 team: stage.team,
                 teams,
                 supply,
-
                 shared_bytes,
                 prologue,
                 families,
@@ -101,20 +101,17 @@ impl Lowering<'_> {
         warmed: impl Fn(&Lane, &Record) -> Vec<Window>,
         record: &mut Record,
     ) -> Vec<Family> {
-        let mut places = FxHashMap::default();
-        let mut families: Vec<(Vec<Run>, Vec<_>, u32, Vec<Record>)> = Vec::new();
+        let mut families: FxHashMap<_, (usize, Vec<Record>)> = FxHashMap::default();
         for lane in &stage.lanes {
             let (runs, own) = self.lane(lane, stage.lanes.len() > 1);
-            let warmed = warmed(lane, &own);
-            let place = *places
-                .entry((runs.clone(), warmed.clone(), lane.padded_blocks, own.form()))
-                .or_insert_with(|| {
-                    families.push((runs, warmed, lane.padded_blocks, Vec::new()));
-                    families.len() - 1
-                });
-            families[place].3.push(own);
+            let code = (runs, warmed(lane, &own), lane.padded_blocks, own.form());
+            let next = families.len();
+            let (_, copies) = families.entry(code).or_insert((next, Vec::new()));
+            copies.push(own);
         }
-        let family = |(lane, warmed, blocks, copies): (_, _, _, Vec<_>)| Family {
+        let mut families = Vec::from_iter(families);
+        families.sort_unstable_by_key(|(_, (place, _))| *place);
+        let family = |((lane, warmed, blocks, _), (_, copies)): (_, (_, Vec<_>))| Family {
             lane,
             warmed,
             blocks,
@@ -254,7 +251,10 @@ impl Lowering<'_> {
     /// The place of each parameter, and of each reference.
     fn arguments(&self, member: &Member, arguments: &mut Arguments) -> (Vec<Place>, Vec<Place>) {
         let call = &self.survey.unit(member.node).code().call;
-        let (mut parameters, mut pointers) = (Vec::new(), Vec::new());
+        let mut parameters = Vec::with_capacity(call.known.code.parameters().count());
+        let mut pointers = Vec::with_capacity(call.references.len());
+        arguments.record.references.reserve(call.references.len());
+        arguments.record.bytes.reserve(call.arguments.len());
         for (parameter, alignment) in call.known.code.parameters() {
             let bytes = parameter.offset..parameter.offset + parameter.size;
             let inside = call
@@ -262,7 +262,7 @@ impl Lowering<'_> {
                 .iter()
                 .enumerate()
                 .filter(|(_, reference)| bytes.contains(&(reference.at as usize)));
-            let inside: Vec<_> = inside
+            let inside: SmallVec<[_; 4]> = inside
                 .map(|(index, reference)| (reference, member.needs_address(index, self.survey)))
                 .collect();
             let record = &mut arguments.record;

@@ -5,7 +5,6 @@
 //! multiprocessor. The cheapest choice for each stretch of a line is found by dynamic programming.
 
 use cuweft_ir::{BodyId, Condition, ConditionalKind, NodeId, Op, Test};
-
 use rustc_hash::FxHashMap;
 
 use super::{overlap, table};

@@ -1,7 +1,7 @@
 //! Copies: small copies and fills become kernels, so that they can join their neighbours.
 
 use std::borrow::Cow;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use cuweft_ir::{MemoryKind, Op, Reference, Shape, Target, View};
 
@@ -16,15 +16,18 @@ const THREADS: u32 = 256;
 
 const WIDTHS: [u64; 3] = [4, 2, 1];
 
-/// The copy and the fill for each of [`WIDTHS`].
-static KERNELS: LazyLock<[[Known; 2]; 3]> = LazyLock::new(|| {
-    WIDTHS.map(|bytes| {
+/// The copy or the fill for one of [`WIDTHS`].
+fn kernel(width: usize, is_fill: bool) -> &'static Known {
+    static KERNELS: [[OnceLock<Known>; 2]; 3] = [const { [const { OnceLock::new() }; 2] }; 3];
+    KERNELS[width][usize::from(is_fill)].get_or_init(|| {
+        let bytes = WIDTHS[width];
         let text = include_str!("copies.ptx.in").replace("BYTES", &bytes.to_string());
         let text = text.replace("TYPE", &format!("u{}", bytes * 8));
         let module = Arc::new(cuweft_ptx::parse(&text).expect("the text is valid"));
-        ["copy", "fill"].map(|name| Known::analyse(&module, name).expect("the kernels are plain"))
+        let name = if is_fill { "fill" } else { "copy" };
+        Known::analyse(&module, name).expect("the kernels are plain")
     })
-});
+}
 
 /// The call that does a copy's or a fill's work, or why there is none.
 pub(crate) fn as_kernel(op: &Op, options: &Options) -> Result<Call<'static>, &'static str> {
@@ -72,7 +75,7 @@ pub(crate) fn as_kernel(op: &Op, options: &Options) -> Result<Call<'static>, &'s
         target: Target::View(view.clone()),
     };
     Ok(Call {
-        known: &KERNELS[choice][usize::from(element.is_some())],
+        known: kernel(choice, element.is_some()),
         shape: Shape {
             grid: [count.div_ceil(THREADS), 1, 1],
             block: [count.min(THREADS), 1, 1],

@@ -32,30 +32,35 @@ pub(crate) fn visits<'a, 'b>(
     survey: &'a Survey<'_>,
 ) -> Vec<(StoreId, Vec<Visit<'a>>)> {
     let mut places = FxHashMap::default();
-    let mut stores: Vec<(StoreId, Vec<Visit<'a>>)> = Vec::new();
+    let mut found = Vec::new();
     for (place, member) in members.enumerate() {
-        let unit = survey.unit(member.node);
-        for (index, touch) in unit
-            .touches
-            .iter()
-            .enumerate()
-            .filter(|(_, touch)| survey.stores[&touch.store].changes)
-        {
-            let list = *places.entry(touch.store).or_insert_with(|| {
-                stores.push((touch.store, Vec::new()));
-                stores.len() - 1
-            });
-            let seated = Seated::new(unit, touch, member.seating);
-            stores[list].1.push(Visit {
-                at: (place, index),
-                node: member.node,
-                touch,
-                access: unit.access(touch),
-                seated,
-            });
+        let touches = survey.unit(member.node).touches.iter().enumerate();
+        for (index, touch) in touches.filter(|(_, touch)| survey.stores[&touch.store].changes) {
+            let next = places.len();
+            found.push((
+                *places.entry(touch.store).or_insert(next),
+                (place, index),
+                member,
+            ));
         }
     }
-    stores
+    found.sort_unstable_by_key(|&(list, at, _)| (list, at));
+    let visit = |&(_, at, member): &(_, (usize, usize), &Member)| {
+        let unit = survey.unit(member.node);
+        let touch = &unit.touches[at.1];
+        Visit {
+            at,
+            node: member.node,
+            touch,
+            access: unit.access(touch),
+            seated: Seated::new(unit, touch, member.seating),
+        }
+    };
+    let of_store = |found: &[_]| {
+        let visits: Vec<_> = found.iter().map(visit).collect();
+        (visits[0].touch.store, visits)
+    };
+    found.chunk_by(|a, b| a.0 == b.0).map(of_store).collect()
 }
 
 /// Whether a temporary holds nothing, on entry to these nodes, that anything could have put there.
@@ -110,7 +115,7 @@ fn slot(visit: &Visit<'_>) -> Option<Slot> {
         .as_ref()
         .filter(|pattern| pattern.others.is_empty())?;
     Some((
-        pattern.offset,
+        visit.seated.origin + pattern.offset,
         pattern.bytes,
         visit.access.element_bytes,
         strides(pattern),
@@ -263,7 +268,7 @@ pub(crate) fn is_self_contained(
                 && earlier
                     .seated
                     .pattern
-                    .as_ref()
+                    .as_deref()
                     .is_some_and(Pattern::fills_extent);
             let is_before =
                 !producers.contains(&load.node) || survey.precedes(earlier.node, load.node);

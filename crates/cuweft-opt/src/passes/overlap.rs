@@ -1,10 +1,9 @@
 //! Overlap: starts a generated kernel while those before it finish.
 //!
 //! Every thread of such a kernel fetches what it can, and waits for its predecessors before any
-//! other access. It lets its successors start just before or after that.
-//! By the time one kernel ends, all before it have ended,
-//! so a programmatic edge orders memory as a full one does. A predecessor that is left as it was
-//! lets it start when its last block leaves, which still saves part of the edge.
+//! other access. It lets its successors start just before or after that. By the time one kernel ends,
+//! all before it have ended, so a programmatic edge orders memory as a full one does. A predecessor
+//! that is left as it was lets it start when its last block leaves, which still saves part of the edge.
 
 use cuweft_ir::{EdgeKind, Op};
 

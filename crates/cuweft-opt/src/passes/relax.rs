@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use cuweft_ir::NodeId;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::Pass;
 use crate::survey::unit::{StoreId, Unit, contains, hull, overlap};
@@ -115,7 +116,7 @@ fn conflicts(
     ancestors: &Ancestors,
     history: &mut FxHashMap<StoreId, Pending>,
 ) -> Vec<usize> {
-    let mut uses: Vec<((StoreId, usize, bool), Claim)> = Vec::new();
+    let mut uses = SmallVec::<[((StoreId, usize, bool), Claim); 4]>::new();
     let unit = survey.unit(id);
     for touch in survey.contested(unit) {
         let key = (touch.store, touch.reference, touch.writes());

@@ -2,15 +2,12 @@
 //! results in its own shared memory. The first block also stores those that are read elsewhere.
 
 use cuweft_ptx::compose::{Home, Seat};
-
 use rustc_hash::FxHashSet;
 
 use super::forward::{MAX_HOME_BYTES, Visit, home_offsets, is_self_contained, visits, window};
-
 use super::seating::{Reach, Seated};
 use crate::cost;
 use crate::schedule::{Item, Lane, MAX_THREADS, Member, Size, Stage, Task, Treatment, continues};
-
 use crate::survey::unit::Touch;
 use crate::survey::{MAX_SHARED_BYTES, Survey};
 

@@ -1,5 +1,7 @@
 //! Whether two members' uses of the same bytes stay within a thread, or within a block.
 
+use std::sync::Arc;
+
 use cuweft_ptx::compose::{Leader, Seat};
 use cuweft_ptx::footprint::{Axis, Pattern, Span, Sweep};
 
@@ -20,7 +22,9 @@ pub(crate) struct Seated {
     pub seating: Seating,
     /// The blocks of the lane that its member uses.
     pub blocks: u32,
-    pub pattern: Option<Pattern>,
+    /// Counted from `origin` in the store.
+    pub pattern: Option<Arc<Pattern>>,
+    pub origin: i64,
 }
 
 impl Seating {
@@ -93,14 +97,16 @@ fn is_split(axis: &Axis) -> bool {
 
 impl Seated {
     pub(crate) fn new(unit: &Unit<'_>, touch: &Touch, seating: Seating) -> Self {
-        let pattern = match seating.leader {
-            Some(leader) => unit.pattern(touch).and_then(|own| led(own, &leader)),
-            None => unit.pattern(touch),
-        };
+        let origin = touch.origin.and_then(|origin| i64::try_from(origin).ok());
+        let own = origin.and(unit.access(touch).pattern.as_ref());
         Self {
             seating,
             blocks: seating.blocks(unit.code()),
-            pattern,
+            pattern: match seating.leader {
+                Some(leader) => own.and_then(|own| led(own, &leader)).map(Arc::new),
+                None => own.cloned(),
+            },
+            origin: origin.filter(|_| own.is_some()).unwrap_or(0),
         }
     }
 
@@ -134,8 +140,8 @@ impl Seated {
             Seat::Whole => same_block && self.numbering() == other.numbering(),
             Seat::Spread(_) => same_block || !is_split(&a.axes[0]) && !is_split(&b.axes[0]),
         };
-        let sweep = |own: &Pattern| {
-            let mut sweep = unowned(own);
+        let sweep = |(own, origin): (&Arc<Pattern>, i64)| {
+            let mut sweep = unowned(own, origin);
             for (d, axis) in own.axes.iter().enumerate() {
                 match is_split(&a.axes[d]) || is_split(&b.axes[d]) {
                     true => sweep.owners.extend(parts(axis, self.seating.block[d])),
@@ -144,13 +150,14 @@ impl Seated {
             }
             sweep
         };
-        (comparable && self.seating.seat == other.seating.seat).then(|| [a, b].map(sweep))
+        (comparable && self.seating.seat == other.seating.seat)
+            .then(|| [(a, self.origin), (b, other.origin)].map(sweep))
     }
 
     /// Its sweep with the lane's blocks as owners.
     pub(crate) fn by_block(&self) -> Option<Sweep> {
         let pattern = self.pattern.as_ref()?;
-        let mut sweep = unowned(pattern);
+        let mut sweep = unowned(pattern, self.origin);
         for (d, axis) in pattern.axes.iter().enumerate() {
             let own = self.seating.block[d];
             let [block, thread] = parts(axis, own);
@@ -192,9 +199,9 @@ impl Seated {
     }
 }
 
-fn unowned(pattern: &Pattern) -> Sweep {
+fn unowned(pattern: &Pattern, origin: i64) -> Sweep {
     Sweep {
-        offset: pattern.offset,
+        offset: origin + pattern.offset,
         bytes: pattern.bytes,
         others: pattern.others.iter().copied().collect(),
         ..Sweep::default()
@@ -244,7 +251,7 @@ fn grouped(span: Span, size: i64) -> [Span; 2] {
 }
 
 /// A flat launch's pattern, in the coordinates of the launch whose threads run it.
-fn led(own: Pattern, leader: &Leader) -> Option<Pattern> {
+fn led(own: &Pattern, leader: &Leader) -> Option<Pattern> {
     let along = Some(own.axes[0]).filter(|axis| !is_split(axis))?.global;
     let threads: i64 = leader
         .extent
@@ -275,6 +282,6 @@ fn led(own: Pattern, leader: &Leader) -> Option<Pattern> {
     Some(Pattern {
         axes,
         is_certain,
-        ..own
+        ..own.clone()
     })
 }

@@ -1,6 +1,7 @@
 //! What is known of each kernel, worked out once and kept with it.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -18,7 +19,7 @@ use crate::plan::history::Slack;
 const MAX_FOOTPRINTS: usize = 1024;
 
 /// The most launches of one kernel whose footprints are worked out ahead.
-const SHAPES_READ_AHEAD: usize = 4;
+const SHAPES_READ_AHEAD: usize = 8;
 
 type Offsets = SmallVec<[u32; 8]>;
 
@@ -136,9 +137,16 @@ pub(crate) fn read_ahead(written: &Graph) {
             call.footprint(&Slack::default());
         }
     };
-    parallel::with_helpers(read, |submit| {
-        unread.into_values().flatten().for_each(submit)
-    });
+    // The longest go first, since they decide when all are done.
+    let mut unread = Vec::from_iter(unread);
+    unread.sort_by_cached_key(|(kernel, _)| Reverse(statements(kernel)));
+    let launches = unread.into_iter().flat_map(|(_, launches)| launches);
+    parallel::with_helpers(read, |submit| launches.for_each(submit));
+}
+
+fn statements(kernel: &Kernel) -> Option<usize> {
+    let function = kernel.module.ptx.as_ref()?.kernel(&kernel.name)?;
+    function.body.as_ref().map(Vec::len)
 }
 
 /// A launch of a known kernel: a written one, or one that does the work of a copy or a fill.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cuweft_ir::{Launch, NodeId, Op, Shape, Target, View};
 use cuweft_ptx::analysis::Cooperation;
 use cuweft_ptx::footprint::{Access, Footprint, Pattern, Use};
+use smallvec::SmallVec;
 
 use super::kernels::Call;
 use crate::plan::history::{Slack, promised_views};
@@ -71,7 +72,7 @@ pub(crate) struct Unit<'a> {
 impl<'a> Unit<'a> {
     pub(crate) fn of_call(node: NodeId, call: Call<'a>, slack: &Slack) -> Self {
         let footprint = call.footprint(slack);
-        let pointers: Vec<_> = call.pointers().map(|(index, _)| index).collect();
+        let pointers: SmallVec<[_; 8]> = call.pointers().map(|(index, _)| index).collect();
         let touch = |(index, access): (usize, &Access)| {
             let reference = pointers[access.pointer];
             let (store, range, origin) = match &call.references[reference].target {
@@ -160,12 +161,11 @@ impl<'a> Unit<'a> {
     }
 
     /// The touch's pattern, from the start of its store.
+    #[inline]
     pub(crate) fn pattern(&self, touch: &Touch) -> Option<Pattern> {
-        let mut pattern = self.traced.as_ref()?.footprint.accesses[touch.access]
-            .pattern
-            .clone()?;
-        pattern.offset += i64::try_from(touch.origin?).ok()?;
-        Some(pattern)
+        let access = &self.traced.as_ref()?.footprint.accesses[touch.access];
+        let origin = i64::try_from(touch.origin?).ok()?;
+        access.pattern.as_ref().map(|own| own.shifted(origin))
     }
 }
 
@@ -221,7 +221,7 @@ fn reach(call: &Call<'_>, view: &View, access: &Access, slack: &Slack) -> Range<
             .saturating_add_signed(offset)
             .clamp(allowed.start, allowed.end)
     };
-    (access.pattern.as_ref().map(Pattern::extent)).map_or(allowed.clone(), |extent| {
+    access.extent.as_ref().map_or(allowed.clone(), |extent| {
         place(extent.start)..place(extent.end)
     })
 }

@@ -237,8 +237,7 @@ impl Analysis {
         lines
     }
 
-    /// Its shared variables side by side, with
-    /// `dynamic_bytes` for the variables that have no size of their own.
+    /// Its shared variables side by side, with `dynamic_bytes` for those that have no size.
     pub fn shared_layout(&self, dynamic_bytes: u32) -> SharedLayout {
         let alignment = self
             .shared_variables()

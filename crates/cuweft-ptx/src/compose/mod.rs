@@ -155,7 +155,6 @@ pub struct Stage {
     pub teams: u32,
     /// How the number of its blocks compares with the number of teams in the grid.
     pub supply: Supply,
-
     /// Shared memory per team, a multiple of every member's alignment.
     pub shared_bytes: u32,
     /// What every block does first.

@@ -12,6 +12,7 @@ mod pattern;
 mod region;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use pattern::{Axis, Pattern, Span, Sweep};
 
@@ -76,7 +77,9 @@ pub struct Access {
     /// The size of each of its elements.
     pub element_bytes: u32,
     /// Where, from the pointer; `None` is anywhere.
-    pub pattern: Option<Pattern>,
+    pub pattern: Option<Arc<Pattern>>,
+    /// The [extent](Pattern::extent) of that, which every launch asks for.
+    pub extent: Option<Range<i64>>,
     /// Whether it uses this pointer and no other.
     pub is_sole: bool,
     /// Whether registers or shared memory could stand in for the memory without changing any bits.
@@ -189,12 +192,13 @@ impl Evaluation<'_> {
         origin: origin::Origin,
         footprint: &mut Footprint,
     ) {
-        let access = |pointer, pattern, is_sole| Access {
+        let access = |pointer, pattern: Option<Pattern>, is_sole| Access {
             site: site.line as u32,
             pointer,
             usage: site.usage,
             element_bytes: site.element_bytes,
-            pattern,
+            extent: pattern.as_ref().map(Pattern::extent),
+            pattern: pattern.map(Arc::new),
             is_sole,
             is_forwardable: site.forwardable && is_sole,
             is_count: site.usage == Use::Update && self.analysis.counts.contains(&site.line),

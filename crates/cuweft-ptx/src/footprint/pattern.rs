@@ -122,6 +122,16 @@ impl Pattern {
         })
     }
 
+    /// The same pattern, `bytes` further on.
+    #[inline]
+    pub fn shifted(&self, bytes: i64) -> Self {
+        Self {
+            offset: self.offset + bytes,
+            others: SmallVec::from_slice(&self.others),
+            ..*self
+        }
+    }
+
     fn spans(&self) -> impl Iterator<Item = Span> {
         let axes = self
             .axes
