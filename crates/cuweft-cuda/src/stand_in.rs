@@ -11,8 +11,9 @@ use cuweft_ir::{self as ir, BodyId, ConditionalKind, Edge, EdgeKind, MemoryKind,
 
 use crate::Device;
 use crate::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUgraph, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams,
-    CUgraphNodeType as Type, CUresult, CUstream, CUstreamCaptureMode,
+    CUDA_KERNEL_NODE_PARAMS, CUcontext, CUdevice, CUdeviceptr, CUgraph, CUgraphEdgeData,
+    CUgraphNode, CUgraphNodeParams, CUgraphNodeType as Type, CUresult, CUstream,
+    CUstreamCaptureMode,
 };
 use crate::driver::{Driver, Table};
 
@@ -92,6 +93,21 @@ unsafe extern "C" fn add_node(
     )
 }
 
+unsafe extern "C" fn add_kernel_node(
+    node: *mut CUgraphNode,
+    graph: CUgraph,
+    inputs: *const CUgraphNode,
+    count: usize,
+    _: *const CUDA_KERNEL_NODE_PARAMS,
+) -> CUresult {
+    let mut params = CUgraphNodeParams {
+        type_: Type::CU_GRAPH_NODE_TYPE_KERNEL,
+        ..Default::default()
+    };
+    // SAFETY: the back end passes a list of that length.
+    unsafe { add_node(node, graph, inputs, ptr::null(), count, &mut params) }
+}
+
 fn device() -> Device {
     let table = Table {
         cuDriverGetVersion: entry!(|version: *mut c_int| put(version, 12040)),
@@ -118,6 +134,7 @@ fn device() -> Device {
         cuMemFree_v2: entry!(|_: CUdeviceptr| destroyed("device")),
         cuGraphDestroy: entry!(|_: CUgraph| destroyed("graph")),
         cuGraphAddNode_v2: Some(add_node),
+        cuGraphAddKernelNode_v2: Some(add_kernel_node),
         ..Table::inert()
     };
     // SAFETY: no test reaches memory or handles through what these entries return.
@@ -362,7 +379,7 @@ fn a_failed_call_names_its_node_and_leaves_no_graph_behind() {
         panic!("the failure has no node");
     };
     assert!(
-        matches!(*error, Error::OutOfMemory(ref why) if why.starts_with("cuGraphAddNode_v2 failed")),
+        matches!(*error, Error::OutOfMemory(ref why) if why.starts_with("cuGraphAddKernelNode_v2 failed")),
         "{error}"
     );
     assert_eq!((node, DESTROYED.take()), (second, vec!["graph"]));

@@ -43,6 +43,12 @@ impl Values {
         (self.0.insert(parameter.clone(), value)).unwrap_or_else(|| parameter.default.clone())
     }
 
+    /// The parameters that are not at their defaults.
+    pub fn changed(&self) -> impl Iterator<Item = &Parameter> {
+        let changed = (self.0.iter()).filter(|(parameter, value)| parameter.default != **value);
+        changed.map(|(parameter, _)| parameter)
+    }
+
     /// Forgets the parameters that `keep` rejects.
     pub fn retain(&mut self, mut keep: impl FnMut(&Parameter) -> bool) {
         self.0.retain(|parameter, _| keep(parameter));

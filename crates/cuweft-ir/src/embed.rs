@@ -150,7 +150,7 @@ impl Graph {
                 }
             }
         }
-        self.parameters.extend(source.parameters.iter().cloned());
+        Arc::make_mut(&mut self.parameters).extend(source.parameters.iter().cloned());
         self.attachments.extend(source.attachments.iter().cloned());
         copies
     }

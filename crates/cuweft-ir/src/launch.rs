@@ -31,7 +31,8 @@ impl Shape {
 
 #[inline]
 pub(crate) fn volume(extent: [u32; 3]) -> u64 {
-    (extent.into_iter()).fold(1, |product, side| product.saturating_mul(side.into()))
+    let [x, y, z] = extent.map(u64::from);
+    (x * y).saturating_mul(z)
 }
 
 /// How the blocks of a cluster are spread over multiprocessors.
@@ -83,6 +84,25 @@ pub struct Attributes {
     pub footprint: Option<Box<[(View, Access)]>>,
 }
 
+impl Attributes {
+    /// Whether none is set.
+    #[inline]
+    pub fn are_default(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                cluster: None,
+                cluster_policy: None,
+                cooperative: false,
+                priority: None,
+                cache: None,
+                access_window: None,
+                footprint: None
+            }
+        )
+    }
+}
+
 /// What an eight-byte argument word stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -124,23 +144,23 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Replaces `packed` with the argument bytes that the kernel receives.
-    pub fn pack(
+    /// Replaces `resolved` with the argument bytes that the kernel receives.
+    pub fn resolve(
         &self,
-        packed: &mut Vec<u8>,
+        resolved: &mut Vec<u8>,
         mut address_of: impl FnMut(&View) -> u64,
         mut handle_of: impl FnMut(&Condition) -> u64,
     ) {
-        packed.clear();
-        packed.extend_from_slice(&self.arguments);
-        for Reference { at, target } in &self.references {
-            let word = match target {
-                Target::View(view) => address_of(view),
-                Target::Condition(condition) => handle_of(condition),
-                Target::Object { .. } => continue,
-            };
-            packed[*at as usize..][..8].copy_from_slice(&word.to_le_bytes());
-        }
+        let word = |Reference { at, target }: &Reference| match target {
+            Target::View(view) => Some((*at, address_of(view))),
+            Target::Condition(condition) => Some((*at, handle_of(condition))),
+            Target::Object { .. } => None,
+        };
+        fill_in(
+            resolved,
+            &self.arguments,
+            self.references.iter().filter_map(word),
+        );
     }
 
     /// The conditions that the kernel is given.
@@ -149,5 +169,19 @@ impl Launch {
             Target::Condition(condition) => Some(condition),
             Target::View(_) | Target::Object { .. } => None,
         })
+    }
+}
+
+/// Replaces `resolved` with `arguments`, and words at the given offsets.
+#[inline]
+pub(crate) fn fill_in(
+    resolved: &mut Vec<u8>,
+    arguments: &[u8],
+    words: impl Iterator<Item = (u32, u64)>,
+) {
+    resolved.clear();
+    resolved.extend_from_slice(arguments);
+    for (at, word) in words {
+        resolved[at as usize..][..8].copy_from_slice(&word.to_le_bytes());
     }
 }

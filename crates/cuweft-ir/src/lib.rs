@@ -14,12 +14,12 @@
 #![forbid(unsafe_code)]
 
 mod binding;
-mod chunked;
 mod device;
 pub mod dot;
 mod embed;
 mod graph;
 mod launch;
+mod node;
 mod op;
 mod order;
 mod placement;
@@ -34,10 +34,11 @@ pub use binding::{
 };
 pub use device::{DeviceId, DeviceInfo, DeviceKind};
 pub use embed::Identity;
-pub use graph::{Body, BodyId, Edge, EdgeKind, Graph, Node, NodeId, NodeName};
+pub use graph::{Body, BodyId, Edge, EdgeKind, Graph, NodeId, Pack, PackedLaunch, PlainLaunch};
 pub use launch::{
     AccessWindow, Attributes, CachePreference, ClusterPolicy, Launch, Reference, Shape, Target,
 };
+pub use node::{Node, NodeName};
 pub use op::{
     Access, Comparison, Conditional, ConditionalKind, Foreign, Host, MemoryOp, Op, OpKind,
     SemaphoreValue, Test,

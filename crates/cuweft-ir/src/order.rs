@@ -106,8 +106,23 @@ impl Order {
         self.first_unreached(graph, Direction::Backward, anchor, nodes)
     }
 
-    /// Two spanning trees answer for chains, forks and joins in constant time, allowing for a few
-    /// steps off them at either end. One search serves all the targets that they leave open.
+    /// Whether a path leads from `earlier` to `later`, as far as that shows in constant time.
+    ///
+    /// Two spanning trees answer for chains, forks and joins, allowing for a few steps off them at
+    /// either end.
+    pub fn plainly_precedes(&self, graph: &Graph, earlier: NodeId, later: NodeId) -> bool {
+        let [forward, backward] = self.trees.get_or_init(|| {
+            [Direction::Forward, Direction::Backward].map(|way| Tree::new(graph, self, way))
+        });
+        let on_a_tree_path = |from, to| forward.has_below(from, to) || backward.has_below(to, from);
+        on_a_tree_path(earlier, later) || {
+            let starts = Direction::Forward.nearby(graph, earlier);
+            let ends = Direction::Backward.nearby(graph, later);
+            (starts.iter()).any(|&start| ends.iter().any(|&end| on_a_tree_path(start, end)))
+        }
+    }
+
+    /// One search serves all the targets that are not plainly reached.
     fn first_unreached(
         &self,
         graph: &Graph,
@@ -115,26 +130,9 @@ impl Order {
         anchor: NodeId,
         targets: &[NodeId],
     ) -> Option<NodeId> {
-        let [forward, backward] = self.trees.get_or_init(|| {
-            [Direction::Forward, Direction::Backward].map(|way| Tree::new(graph, self, way))
-        });
-        let on_a_tree_path = |near: NodeId, far: NodeId| {
-            let (from, to) = match direction {
-                Direction::Forward => (near, far),
-                Direction::Backward => (far, near),
-            };
-            forward.has_below(from, to) || backward.has_below(to, from)
-        };
-        let is_plainly_reached = |target| {
-            on_a_tree_path(anchor, target) || {
-                let (starts, ends) = (
-                    direction.nearby(graph, anchor),
-                    direction.reversed().nearby(graph, target),
-                );
-                starts
-                    .iter()
-                    .any(|&start| ends.iter().any(|&end| on_a_tree_path(start, end)))
-            }
+        let is_plainly_reached = |target| match direction {
+            Direction::Forward => self.plainly_precedes(graph, anchor, target),
+            Direction::Backward => self.plainly_precedes(graph, target, anchor),
         };
         let distance =
             |id| direction.sign() * (self.position(id) as i64 - self.position(anchor) as i64);

@@ -25,13 +25,13 @@ mod survey;
 
 use std::sync::Arc;
 
-use cuweft_ir::{Access, DeviceId, DeviceInfo, Kernel, Launch, Target, View};
+use cuweft_ir::{Access, DeviceId, DeviceInfo, Kernel, Launch, Pack, Target, View};
 
 pub use analyze::{Analysis, analyze};
 pub use options::{Level, Options, Pass, UnknownName};
 pub use plan::{ArgumentPlace, Plan, Stale};
 pub use races::check_races;
-use survey::kernels::Call;
+use survey::kernels::{Call, Summaries};
 
 /// The devices that a plan is made for.
 pub trait Devices: Sync {
@@ -83,6 +83,29 @@ pub fn accesses<'a>(launch: &'a Launch, mut visit: impl FnMut(&'a View, Access))
         pointer += 1;
     }
     summary.touches_elsewhere || summary.touches_variables
+}
+
+/// As [`accesses`], for all the launches in a pack. It visits a view with the number of times that it
+/// is used so, and returns how many launches may touch other memory.
+pub fn pack_accesses<'a>(pack: &'a Pack, mut visit: impl FnMut(&'a View, Access, usize)) -> usize {
+    let kernels: Vec<_> = pack.kernels().iter().map(Summaries::of).collect();
+    let (mut uses, mut reaching) = (vec![[0; 2]; pack.views().len()], 0);
+    for launch in pack.launches() {
+        let offsets = launch.pointers().map(|(at, _)| at);
+        let summary = kernels[launch.kernel_place()].with_pointers_at(offsets);
+        for (pointer, (_, view)) in launch.pointers().enumerate() {
+            uses[view][usize::from(summary.writes.contains(pointer))] += 1;
+        }
+        reaching += usize::from(summary.touches_elsewhere || summary.touches_variables);
+    }
+    for (view, uses) in pack.views().iter().zip(uses) {
+        for (access, times) in [Access::Read, Access::Write].into_iter().zip(uses) {
+            if times > 0 {
+                visit(view, access, times);
+            }
+        }
+    }
+    reaching
 }
 
 /// The offsets of the argument words whose addresses this launch may keep, or act on other than as

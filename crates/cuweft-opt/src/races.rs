@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use cuweft_ir::verify::{Invalid, Problem, Verified};
-use cuweft_ir::{Access, BodyId, Buffer, MemoryKind, MemoryOp, Node, NodeId, Op, Target, View};
+use cuweft_ir::{
+    Access, BodyId, Buffer, MemoryKind, MemoryOp, Node, NodeId, Op, OpKind, Target, View,
+};
 use cuweft_ptx::footprint::Use;
 use rustc_hash::FxHashMap;
 
@@ -37,7 +39,7 @@ fn is_line(written: &Verified, body: BodyId) -> bool {
     let mut last = None;
     written.order().nodes_in(body).iter().all(|&id| {
         let follows = |earlier| written.edge(earlier, id).is_some();
-        if matches!(written[id].op, Op::Free(_)) && written.outputs(id).is_empty() {
+        if written.kind(id) == Some(OpKind::Free) && written.outputs(id).is_empty() {
             return true;
         }
         last.replace(id).is_none_or(follows)

@@ -1,7 +1,7 @@
 //! Where an operation's work goes: onto a stream at once, or onto a path.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::Location;
 
 use bytemuck::Pod;
@@ -32,6 +32,8 @@ pub trait Target {
 thread_local! {
     /// The paths and streams whose conditionals this thread is building the bodies of.
     static SUSPENDED: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// How many those are, which is quicker to ask.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Catches the slip of using the outer path in a body's closure, which would run the work
@@ -41,6 +43,7 @@ struct Suspended;
 impl Suspended {
     fn new(outer: usize) -> Self {
         SUSPENDED.with_borrow_mut(|outers| outers.push(outer));
+        DEPTH.set(DEPTH.get() + 1);
         Self
     }
 }
@@ -48,6 +51,23 @@ impl Suspended {
 impl Drop for Suspended {
     fn drop(&mut self) {
         SUSPENDED.with_borrow_mut(Vec::pop);
+        DEPTH.set(DEPTH.get() - 1);
+    }
+}
+
+#[inline(always)]
+fn check_not_suspended(identity: usize) -> Result<()> {
+    #[cold]
+    fn search(identity: usize) -> Result<()> {
+        if SUSPENDED.with_borrow(|outers| outers.contains(&identity)) {
+            let why = "work was given to the path or stream around a conditional while its body was being built; give it to the body";
+            return Err(Error::Argument(why.into()));
+        }
+        Ok(())
+    }
+    match DEPTH.get() {
+        0 => Ok(()),
+        _ => search(identity),
     }
 }
 
@@ -65,15 +85,6 @@ impl Cursor<'_> {
             Cursor::Eager(stream) => Ok(stream.device().clone()),
             Cursor::Recording(path) => path.device(),
         }
-    }
-
-    #[inline]
-    fn unless_suspended(self) -> Result<Self> {
-        if SUSPENDED.with_borrow(|outers| outers.contains(&self.identity())) {
-            let why = "work was given to the path or stream around a conditional while its body was being built; give it to the body";
-            return Err(Error::Argument(why.into()));
-        }
-        Ok(self)
     }
 
     /// Lets `build` add nodes. A stream gets them as a graph of their own, launched once.
@@ -155,7 +166,7 @@ impl Target for Stream {
             Some(recording) => Cursor::Recording(Cow::Owned(recording.path()?)),
             None => Cursor::Eager(self),
         };
-        cursor.unless_suspended()
+        check_not_suspended(cursor.identity()).map(|()| cursor)
     }
 
     fn as_stream(&self) -> Option<&Stream> {
@@ -164,9 +175,10 @@ impl Target for Stream {
 }
 
 impl Target for Path {
-    #[inline]
+    #[inline(always)]
     fn cursor(&self) -> Result<Cursor<'_>> {
-        Cursor::Recording(Cow::Borrowed(self)).unless_suspended()
+        check_not_suspended(self.identity())?;
+        Ok(Cursor::Recording(Cow::Borrowed(self)))
     }
 }
 

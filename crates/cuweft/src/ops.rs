@@ -3,13 +3,13 @@
 use std::panic::Location;
 
 use bytemuck::Pod;
-use cuweft_ir::{ConditionalKind, OpKind, Rows, Strided};
+use cuweft_ir::{ConditionalKind, OpKind, PlainLaunch, Rows, Strided};
 
 use crate::cursor::{Cursor, Target};
 use crate::driver::sys::CUstream;
 use crate::error::Result;
 use crate::gpu::Foreign;
-use crate::graph::Prepared;
+use crate::work::pack_plain;
 use crate::{
     AllocOptions, Buffer, Element, Event, Graph, HostCall, HostViews, IntoArgs, Kernel, KernelCall,
     MemoryOp, Node, NodeParams, Path, Semaphore, Shape, Stream, Test, View,
@@ -79,12 +79,18 @@ pub trait Ops: Target {
         shape: impl Into<Shape>,
         args: impl IntoArgs,
     ) -> Result<Node> {
-        // SAFETY: the caller makes the same promise.
-        let call = unsafe { KernelCall::new(kernel, shape, args) };
-        match self.cursor()? {
-            Cursor::Recording(path) => path.append(Prepared::kernel(call, Location::caller())?),
-            Cursor::Eager(_) => self.push(NodeParams::Kernel(call)),
+        let shape = shape.into();
+        let mut launch = PlainLaunch::new(&kernel.0, shape.ir, Location::caller());
+        if pack_plain(&mut launch, &shape, &args)
+            && let Cursor::Recording(path) = &self.cursor()?
+        {
+            return path.add_plain(&launch, shape.start);
         }
+        drop(launch);
+        // SAFETY: the caller makes the same promise.
+        self.push(NodeParams::Kernel(unsafe {
+            KernelCall::new(kernel, shape, args)
+        }))
     }
 
     /// Copies all of `from` to the start of `to`. They may be on the host or on different devices,

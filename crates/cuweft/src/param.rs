@@ -44,7 +44,7 @@ impl Graph {
             name: name.to_owned(),
             default,
         });
-        self.edit_contents(|graph| graph.parameters.push(parameter.clone()));
+        self.edit_contents(|graph| Arc::make_mut(&mut graph.parameters).push(parameter.clone()));
         parameter
     }
 

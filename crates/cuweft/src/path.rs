@@ -4,12 +4,11 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
-use cuweft_ir::NodeId;
+use cuweft_ir::{EdgeKind, NodeId, PlainLaunch};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use crate::error::Result;
-use crate::graph::{Addition, NoOps, Prepared};
+use crate::graph::{Frontier, Prepared};
 use crate::work::Site;
 use crate::{CaptureMode, Device, Graph, Node, NodeParams, Stream};
 
@@ -39,10 +38,9 @@ use crate::{CaptureMode, Device, Graph, Node, NodeParams, Stream};
 pub struct Path(Arc<Inner>);
 
 struct Inner {
-    graph: Graph,
+    frontier: Frontier,
     /// `None` when a graph or node is used as a path, which then takes the graph's device.
     device: Option<Device>,
-    frontier: Mutex<SmallVec<[NodeId; 4]>>,
     log: Option<Log>,
 }
 
@@ -75,11 +73,9 @@ impl Path {
         after: &[NodeId],
         log: Option<Log>,
     ) -> Self {
-        let frontier = Mutex::new(SmallVec::from_slice(after));
         Self(Arc::new(Inner {
-            graph: graph.clone(),
+            frontier: Frontier::new(graph, after),
             device,
-            frontier,
             log,
         }))
     }
@@ -90,7 +86,7 @@ impl Path {
 
     /// The graph, or the body, that it builds.
     pub fn graph(&self) -> &Graph {
-        &self.0.graph
+        &self.0.frontier.graph
     }
 
     /// The device that its graph buffers and conditionals go on.
@@ -157,7 +153,7 @@ impl Path {
         let stream = self.device()?.stream()?;
         let capture = stream.begin_capture_into(self.graph(), &self.frontier_ids(), mode)?;
         let result = record(&stream)?;
-        *self.0.frontier.lock() = capture.finish()?.into();
+        self.0.frontier.set(&capture.finish()?);
         Ok(result)
     }
 
@@ -168,15 +164,11 @@ impl Path {
     }
 
     pub(crate) fn frontier_ids(&self) -> Vec<NodeId> {
-        let mut ids = self.0.frontier.lock().to_vec();
-        ids.sort_unstable();
-        ids.dedup();
-        ids
+        self.0.frontier.ids()
     }
 
     pub(crate) fn widen(&self, nodes: &[NodeId]) {
-        // Duplicates go when the next node is added, which keeps a wide join linear.
-        self.0.frontier.lock().extend_from_slice(nodes);
+        self.0.frontier.widen(nodes);
     }
 
     pub(crate) fn add(&self, params: NodeParams, site: Site) -> Result<Node> {
@@ -188,45 +180,36 @@ impl Path {
         )?)
     }
 
-    pub(crate) fn append(&self, prepared: Prepared) -> Result<Node> {
-        let Inner {
-            graph,
-            device,
-            frontier,
-            log,
-        } = &*self.0;
-        let mut frontier = frontier.lock();
-        let no_ops = if device.is_some() {
-            NoOps::Skip
-        } else {
-            NoOps::Keep
-        };
-        let Some(id) = graph.insert(
-            prepared,
-            Addition {
-                after: &frontier,
-                no_ops,
-                name: None,
-            },
-        )?
-        else {
+    /// Adds a launch whose maker has given the promise of [`KernelCall::new`](crate::KernelCall::new).
+    pub(crate) fn add_plain(&self, launch: &PlainLaunch<'_>, start: EdgeKind) -> Result<Node> {
+        let frontier = &self.0.frontier;
+        if !frontier.can_pack(launch) {
+            return self.append(Prepared::plain(launch, start)?);
+        }
+        Ok(self.added(frontier.insert_packed(launch, start)?))
+    }
+
+    fn append(&self, prepared: Prepared) -> Result<Node> {
+        // A graph or a node that is used as a path adds what it is given.
+        if self.0.device.is_some() && prepared.is_idle() {
             return Ok(Node::none());
-        };
-        frontier.clear();
-        frontier.push(id);
-        if let Some(log) = log {
+        }
+        Ok(self.added(self.0.frontier.insert(prepared, None)?))
+    }
+
+    #[inline]
+    fn added(&self, id: NodeId) -> Node {
+        if let Some(log) = &self.0.log {
             log.0.lock().push(id);
         }
-        Ok(graph.node(id))
+        self.graph().node(id)
     }
 
     /// Adds all the nodes of an imported capture, or none.
     pub(crate) fn splice(&self, part: &cuweft_ir::Graph, site: Site) -> Result<()> {
-        let mut frontier = self.0.frontier.lock();
-        let spliced = self.graph().splice(part, &frontier, site)?;
-        *frontier = spliced.ends.into();
+        let added = self.0.frontier.splice(part, site)?;
         if let Some(log) = &self.0.log {
-            log.0.lock().extend(spliced.nodes);
+            log.0.lock().extend(added);
         }
         Ok(())
     }
@@ -238,11 +221,11 @@ impl Path {
         site: Site,
         finish: impl FnOnce(Node) -> Result<R>,
     ) -> Result<R> {
-        let before = self.0.frontier.lock().clone();
+        let before = self.frontier_ids();
         let node = self.add(params, site)?;
         finish(node.clone()).inspect_err(|_| {
             node.remove();
-            *self.0.frontier.lock() = before;
+            self.0.frontier.set(&before);
         })
     }
 }

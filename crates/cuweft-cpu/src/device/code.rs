@@ -91,7 +91,7 @@ impl Function {
         record: Option<&mut Record>,
     ) -> Result<()> {
         let mut parameters = Vec::new();
-        launch.pack(
+        launch.resolve(
             &mut parameters,
             |view| scope.address_of(view),
             |condition| condition.id(),

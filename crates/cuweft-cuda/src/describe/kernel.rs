@@ -5,14 +5,15 @@ use std::ptr;
 
 use cuweft_backend::Result;
 use cuweft_ir::{
-    AccessWindow, Attributes, CachePreference, ClusterPolicy, Condition, Launch, View,
+    AccessWindow, Attributes, CachePreference, ClusterPolicy, Condition, KernelFacts, Launch,
+    PackedLaunch, Shape, View,
 };
 
 use super::{Locate, Scratch};
 use crate::Version;
 use crate::context::Context;
 use crate::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS_v3, CUaccessPolicyWindow, CUaccessProperty, CUclusterSchedulingPolicy,
+    CUDA_KERNEL_NODE_PARAMS, CUaccessPolicyWindow, CUaccessProperty, CUclusterSchedulingPolicy,
     CUdevice_attribute, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchAttributeValue,
 };
 use crate::module::Function;
@@ -25,17 +26,36 @@ impl Scratch {
         launch: &Launch,
         address_of: impl Fn(&View) -> u64,
         handle_of: impl Fn(&Condition) -> u64,
-    ) -> Result<CUDA_KERNEL_NODE_PARAMS_v3> {
-        let (function, facts, shape) = (
-            Function::of(&launch.kernel),
-            &launch.kernel.facts,
-            &launch.shape,
-        );
-        function.allow_shared_bytes(shape.shared_bytes)?;
+    ) -> Result<CUDA_KERNEL_NODE_PARAMS> {
+        let (function, facts) = (Function::of(&launch.kernel), &launch.kernel.facts);
+        function.allow_shared_bytes(launch.shape.shared_bytes)?;
         if let Some(cluster) = launch.attributes.cluster.or(facts.required_cluster) {
             function.allow_cluster(cluster)?;
         }
-        launch.pack(&mut self.arguments, address_of, handle_of);
+        launch.resolve(&mut self.arguments, address_of, handle_of);
+        Ok(self.call(function, facts, &launch.shape))
+    }
+
+    /// A packed launch has neither clusters nor dynamic shared memory, so it is past no limit.
+    #[inline]
+    pub(crate) fn packed(
+        &mut self,
+        launch: PackedLaunch<'_>,
+        address_of: impl Fn(&View) -> u64,
+    ) -> CUDA_KERNEL_NODE_PARAMS {
+        let kernel = launch.kernel();
+        launch.resolve(&mut self.arguments, address_of);
+        self.call(Function::of(kernel), &kernel.facts, launch.shape())
+    }
+
+    /// Describes a call with the arguments that it now holds.
+    #[inline]
+    fn call(
+        &mut self,
+        function: &Function,
+        facts: &KernelFacts,
+        shape: &Shape,
+    ) -> CUDA_KERNEL_NODE_PARAMS {
         // The driver reads one pointer for each argument, and that argument's size behind it.
         assert!(self.arguments.len() >= facts.argument_bytes() as usize);
         let first = self.arguments.as_mut_ptr();
@@ -46,7 +66,7 @@ impl Scratch {
                 .iter()
                 .map(|slot| first.wrapping_add(slot.offset as usize).cast::<c_void>()),
         );
-        Ok(CUDA_KERNEL_NODE_PARAMS_v3 {
+        CUDA_KERNEL_NODE_PARAMS {
             func: function.raw(),
             gridDimX: shape.grid[0],
             gridDimY: shape.grid[1],
@@ -61,7 +81,7 @@ impl Scratch {
                 self.argument_pointers.as_mut_ptr()
             },
             ..Default::default()
-        })
+        }
     }
 }
 

@@ -57,7 +57,7 @@ impl Executable {
             source,
         };
         for (id, _) in plan
-            .nodes()
+            .lone_nodes()
             .filter(|(_, node)| !node.enabled && !node.op.is_no_op())
         {
             if !executable

@@ -7,23 +7,22 @@ use std::sync::Arc;
 use cuweft_backend::{Error, ExecFlags, Memory, Purpose, Result};
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{
-    Addresses, Attributes, BodyId, Buffer, Condition, Conditional, ConditionalKind, EdgeKind, Fill,
-    Kernel, Launch, MemoryKind, NodeId, Object, Op, Storage, Test, View,
+    Addresses, BodyId, Buffer, Condition, Conditional, ConditionalKind, DeviceKind, EdgeKind, Fill,
+    Kernel, Launch, MemoryKind, NodeId, Object, Op, Pack, Storage, Test, View,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::fills::{FillState, Fills};
-use super::loops;
 use super::node::edge_data;
-use super::{Node, OwnedGraph, add_node};
+use super::{Node, OwnedGraph, add_node, first, lanes, loops};
 use crate::capture::ForeignGraph;
 use crate::context::{Context, Handle};
 use crate::describe::{self, HostCall, Scratch};
 use crate::driver::sys::{
-    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUDA_KERNEL_NODE_PARAMS_v3,
-    CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Form, CUgraphEdgeData,
-    CUgraphNode, CUgraphNode_st,
+    CU_GRAPH_COND_ASSIGN_DEFAULT, CUDA_CONDITIONAL_NODE_PARAMS, CUDA_KERNEL_NODE_PARAMS, CUgraph,
+    CUgraphConditionalHandle, CUgraphConditionalNodeType as Form, CUgraphEdgeData, CUgraphNode,
+    CUgraphNode_st,
 };
 use crate::driver::{Driver, output};
 use crate::memory::{Allocation, access_for};
@@ -56,11 +55,15 @@ struct Named {
 }
 
 impl Named {
+    fn add_kernel(&mut self, kernel: &Kernel) {
+        if !self.kernels.contains(kernel) {
+            self.kernels.insert(kernel.clone());
+        }
+    }
+
     fn add(&mut self, op: &Op) {
         match op {
-            Op::Kernel(Launch { kernel, .. }) if !self.kernels.contains(kernel) => {
-                self.kernels.insert(kernel.clone());
-            }
+            Op::Kernel(launch) => self.add_kernel(&launch.kernel),
             Op::RecordEvent(event) | Op::WaitEvent(event) => self.objects.push(event.clone()),
             Op::SignalSemaphores(list) | Op::WaitSemaphores(list) => {
                 (self.objects).extend(list.iter().map(|one| one.semaphore.clone()));
@@ -98,6 +101,10 @@ impl LoweredGraph {
         addresses: &Addresses,
         flags: ExecFlags,
     ) -> Result<Self> {
+        let narrowed = lanes::narrowed(plan).map(|graph| {
+            Verified::placed(graph, DeviceKind::Cuda, addresses).expect("edges along its order")
+        });
+        let plan = narrowed.as_ref().unwrap_or(plan);
         let mut lowered = Self {
             graph: OwnedGraph::new(device.context)?,
             nodes: std::iter::repeat_with(|| Handle(ptr::null_mut()))
@@ -111,6 +118,7 @@ impl LoweredGraph {
             scratch: Scratch::default(),
             named: Named::default(),
         };
+        (plan.packs().flat_map(Pack::kernels)).for_each(|kernel| lowered.named.add_kernel(kernel));
         let (driver, root) = (device.context.enter()?, lowered.raw());
         let bypassed = flags.device_launch.then(FxHashMap::default);
         let (signalled, inputs, edges) = Default::default();
@@ -172,7 +180,7 @@ impl LoweredGraph {
         &mut self,
         launch: &Launch,
         addresses: &Addresses,
-    ) -> Result<CUDA_KERNEL_NODE_PARAMS_v3> {
+    ) -> Result<CUDA_KERNEL_NODE_PARAMS> {
         let locate = |view: &View| address_of(view, addresses, &self.buffers);
         (self.scratch).kernel(launch, locate, |condition| self.conditions[&condition.id()])
     }
@@ -263,15 +271,13 @@ impl Lowering<'_> {
 
     fn gather_inputs(&mut self, id: NodeId) {
         let (plan, nodes) = (self.plan, &self.lowered.nodes);
+        let inputs = plan.inputs(id);
         self.inputs.clear();
         self.edges.clear();
         if let Some(bypassed) = &self.bypassed
-            && plan
-                .inputs(id)
-                .iter()
-                .any(|edge| bypassed.contains_key(&edge.from))
+            && inputs.iter().any(|edge| bypassed.contains_key(&edge.from))
         {
-            for edge in plan.inputs(id) {
+            for edge in inputs {
                 let own = [nodes[edge.from.index()].0];
                 self.inputs
                     .extend_from_slice(bypassed.get(&edge.from).map_or(&own, |inputs| inputs));
@@ -279,19 +285,11 @@ impl Lowering<'_> {
             self.inputs.sort_unstable();
             return self.inputs.dedup();
         }
-        self.inputs.extend(
-            plan.inputs(id)
-                .iter()
-                .map(|edge| nodes[edge.from.index()].0),
-        );
-        if plan
-            .inputs(id)
-            .iter()
-            .any(|edge| edge.kind != EdgeKind::Full)
-            && !plan[id].op.is_no_op()
-        {
+        self.inputs
+            .extend(inputs.iter().map(|edge| nodes[edge.from.index()].0));
+        if inputs.iter().any(|edge| edge.kind != EdgeKind::Full) && !plan[id].op.is_no_op() {
             // A kernel without work has become an empty node, which takes only ordinary edges.
-            let kinds = plan.inputs(id).iter().map(|edge| {
+            let kinds = inputs.iter().map(|edge| {
                 if plan[edge.from].op.is_no_op() {
                     EdgeKind::Full
                 } else {
@@ -307,7 +305,27 @@ impl Lowering<'_> {
         unsafe { add_node(self.driver, graph, &self.inputs, &self.edges, &mut node.0) }
     }
 
+    #[inline]
+    fn add_kernel(&self, graph: CUgraph, params: &CUDA_KERNEL_NODE_PARAMS) -> Result<CUgraphNode> {
+        // The call for kernels alone is a tenth quicker, but takes no edge data.
+        if !self.edges.is_empty() {
+            return self.add(graph, &mut Node::kernel(params));
+        }
+        let (inputs, count) = (first(&self.inputs), self.inputs.len());
+        // SAFETY: as for `add`.
+        Ok(output(|node| unsafe {
+            (self.driver).cuGraphAddKernelNode_v2(node, graph, inputs, count, params)
+        })?)
+    }
+
     fn node(&mut self, id: NodeId, graph: CUgraph) -> Result<CUgraphNode> {
+        if let Some(launch) = self.plan.packed(id) {
+            let LoweredGraph {
+                scratch, buffers, ..
+            } = &mut *self.lowered;
+            let params = scratch.packed(launch, |view| address_of(view, self.addresses, buffers));
+            return self.add_kernel(graph, &params);
+        }
         let op = &self.plan[id].op;
         self.lowered.named.add(op);
         match op {
@@ -353,8 +371,8 @@ impl Lowering<'_> {
             self.handle(condition, Function::of(&launch.kernel).context)?;
         }
         let params = self.lowered.describe_kernel(launch, self.addresses)?;
-        let node = self.add(graph, &mut Node::kernel(&params))?;
-        if launch.attributes == Attributes::default() {
+        let node = self.add_kernel(graph, &params)?;
+        if launch.attributes.are_default() {
             return Ok(node);
         }
         let locate = |view: &View| address_of(view, self.addresses, &self.lowered.buffers);
@@ -373,7 +391,7 @@ impl Lowering<'_> {
             let mut ids = FxHashSet::default();
             for (_, node) in self
                 .plan
-                .nodes()
+                .lone_nodes()
                 .filter(|(_, node)| matches!(node.op, Op::MemoryOps(_)))
             {
                 node.op

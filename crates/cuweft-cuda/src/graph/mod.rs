@@ -2,6 +2,7 @@
 
 mod executable;
 mod fills;
+mod lanes;
 mod loops;
 mod lower;
 mod node;

@@ -6,7 +6,7 @@ use crate::driver::sys::{
     CU_GRAPH_KERNEL_NODE_PORT_DEFAULT, CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
     CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CUDA_BATCH_MEM_OP_NODE_PARAMS_v2,
     CUDA_CONDITIONAL_NODE_PARAMS, CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2,
-    CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2, CUDA_HOST_NODE_PARAMS_v2, CUDA_KERNEL_NODE_PARAMS_v3,
+    CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2, CUDA_HOST_NODE_PARAMS_v2, CUDA_KERNEL_NODE_PARAMS,
     CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUcontext, CUdevice, CUevent, CUgraph,
     CUgraphChildGraphNodeOwnership, CUgraphDependencyType, CUgraphEdgeData, CUgraphNodeParams,
     CUgraphNodeParams_st__bindgen_ty_1 as Payload, CUgraphNodeType as Type, CUmemAccessDesc,
@@ -41,7 +41,7 @@ impl Node {
     }
 
     #[inline]
-    pub(super) fn kernel(from: &CUDA_KERNEL_NODE_PARAMS_v3) -> Self {
+    pub(super) fn kernel(from: &CUDA_KERNEL_NODE_PARAMS) -> Self {
         Self::new(
             Type::CU_GRAPH_NODE_TYPE_KERNEL,
             |to| fields!(to.kernel = from: func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes kernelParams),

@@ -20,11 +20,11 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Addresses, BodyId, Condition, Conditional, ConditionalKind, DeviceKind, EdgeKind, Graph,
-    MemoryKind, Node, NodeId, Op, OpKind, Order,
+    MemoryKind, Node, NodeId, Op, OpKind, Order, Pack,
 };
 
 pub use lifetimes::{Lifetime, Lifetimes};
-pub use ops::{MAX_FILL_ELEMENT_BYTES, MAX_MEMORY_OPS, launch_limits, op};
+pub use ops::{MAX_FILL_ELEMENT_BYTES, MAX_MEMORY_OPS, launch_limits, op, packable};
 pub use problem::{Invalid, Problem};
 
 /// How deep bodies may nest.
@@ -189,10 +189,12 @@ impl Verified {
             Problem::Cycle { through }.at(graph.name_of(cycle[0]))
         })?;
         let verified = Self { graph, order };
-        let (mut with_conditions, mut has_lifetimes) = (Vec::new(), false);
-        for (id, node) in verified.nodes() {
-            verified
-                .check_node(id, &node.op, back_end)
+        let mut with_conditions = Vec::new();
+        let mut has_lifetimes =
+            (verified.packs().flat_map(Pack::views)).any(|view| view.buffer.is_graph_buffer());
+        for (id, node) in verified.lone_nodes() {
+            placement(&verified, verified.body_of(id), &node.op)
+                .and_then(|()| on_back_end(&node.op, back_end))
                 .map_err(|problem| problem.at(verified.name_of(id)))?;
             node.op
                 .for_each_condition(|condition| with_conditions.push((id, condition)));
@@ -200,6 +202,8 @@ impl Verified {
                 .for_each_view(|view, _| has_lifetimes |= view.buffer.is_graph_buffer());
             has_lifetimes |= matches!(node.op, Op::Alloc(_) | Op::Free(_));
         }
+        verified.check_packs(back_end)?;
+        verified.check_edges()?;
         verified.check_conditions(&with_conditions)?;
         if has_lifetimes {
             Lifetimes::of(&verified, addresses)?.check(&verified)?;
@@ -207,14 +211,19 @@ impl Verified {
         Ok(verified)
     }
 
-    fn check_node(&self, id: NodeId, op: &Op, back_end: DeviceKind) -> Result<(), Problem> {
-        placement(self, self.body_of(id), op)?;
-        on_back_end(op, back_end)?;
-        let mut special = self
-            .inputs(id)
-            .iter()
-            .filter(|input| input.kind != EdgeKind::Full);
-        special.try_for_each(|input| edge(self[input.from].op.kind(), input.kind, op.kind()))
+    fn check_packs(&self, back_end: DeviceKind) -> Result<(), Invalid> {
+        let strays = |pack: &&Pack| pack.kernels().iter().any(|it| it.device().kind != back_end);
+        let suspects = self.packs().filter(strays).flat_map(Pack::launches);
+        suspects.map(|launch| launch.id()).try_for_each(|id| {
+            on_back_end(&self[id].op, back_end).map_err(|problem| problem.at(self.name_of(id)))
+        })
+    }
+
+    fn check_edges(&self) -> Result<(), Invalid> {
+        self.early_edges().try_for_each(|(input, to)| {
+            edge(self[input.from].op.kind(), input.kind, self[to].op.kind())
+                .map_err(|problem| problem.at(self.name_of(to)))
+        })
     }
 
     /// Checks that each condition has one node that tests it, on the device that sets it.

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use super::Problem;
 use crate::launch::volume;
 use crate::{
-    Access, Conditional, Copy, DeviceId, DeviceInfo, Fill, Host, Launch, MemoryKind, MemoryOp, Op,
-    Side, Target, Test, View,
+    Access, Conditional, Copy, DeviceId, DeviceInfo, Fill, Host, KernelFacts, Launch, MemoryKind,
+    MemoryOp, Op, PlainLaunch, Shape, Side, Target, Test, View,
 };
 
 /// The widest element of a fill, which travels among a kernel's arguments.
@@ -157,8 +157,8 @@ fn required(
     }
 }
 
-fn kernel(launch: &Launch) -> Result<(), Problem> {
-    let (shape, facts) = (&launch.shape, &launch.kernel.facts);
+#[inline(always)]
+fn fits(shape: &Shape, facts: &KernelFacts) -> Result<(), Problem> {
     in_range("the grid's x", shape.grid[0], 0..=i32::MAX as u64)?;
     in_range("the grid's y", shape.grid[1], 0..=65_535)?;
     in_range("the grid's z", shape.grid[2], 0..=65_535)?;
@@ -168,7 +168,34 @@ fn kernel(launch: &Launch) -> Result<(), Problem> {
         1..=facts.max_threads.into(),
     )?;
     in_range("the block's z", shape.block[2], 1..=64)?;
-    required("block", facts.required_block, shape.block)?;
+    required("block", facts.required_block, shape.block)
+}
+
+#[inline(always)]
+fn addressable(view: &View, device: DeviceId) -> Result<(), Problem> {
+    linear(view).and_then(|()| reachable(view, device))
+}
+
+/// Whether a launch passes [`op`] and any device's [`launch_limits`], and may go into a
+/// [`Pack`](crate::Pack).
+#[inline]
+pub fn packable(launch: &PlainLaunch<'_>) -> bool {
+    let (shape, facts, device) = (&launch.shape, &launch.kernel.facts, launch.kernel.device());
+    for (_, view) in &launch.views {
+        if view.bytes == 0 || addressable(view, device).is_err() {
+            return false;
+        }
+    }
+    let [x, y, z] = shape.grid;
+    x.min(y).min(z) > 0
+        && shape.shared_bytes == 0
+        && facts.required_cluster.is_none()
+        && fits(shape, facts).is_ok()
+}
+
+fn kernel(launch: &Launch) -> Result<(), Problem> {
+    let (shape, facts) = (&launch.shape, &launch.kernel.facts);
+    fits(shape, facts)?;
     if let Some(cluster) = launch.attributes.cluster.or(facts.required_cluster) {
         required("cluster", facts.required_cluster, cluster)?;
         in_range("the number of blocks in a cluster", volume(cluster), 1..=16)?;
@@ -189,7 +216,7 @@ fn kernel(launch: &Launch) -> Result<(), Problem> {
         reachable(view, launch.kernel.device())?;
     }
     (launch.references.iter()).try_for_each(|reference| match &reference.target {
-        Target::View(view) => linear(view).and_then(|()| reachable(view, launch.kernel.device())),
+        Target::View(view) => addressable(view, launch.kernel.device()),
         Target::Object { view, .. } => reachable(view, launch.kernel.device()),
         Target::Condition(_) => Ok(()),
     })

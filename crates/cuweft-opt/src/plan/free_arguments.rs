@@ -38,9 +38,7 @@ impl Plan {
                 .iter()
                 .any(|steering| overlap(steering, &bytes))
         };
-        if matches!(self.holds[id.index()], Hold::Everything(_))
-            || call.as_ref().is_some_and(steers)
-        {
+        if matches!(self.hold(id), Hold::Everything(_)) || call.as_ref().is_some_and(steers) {
             return None;
         }
         if let Some((cell, filler, place)) =
@@ -48,7 +46,7 @@ impl Plan {
         {
             return (cell == bytes).then_some(ArgumentPlace::At(filler, place));
         }
-        Some(match &self.destinations[id.index()][..] {
+        Some(match &*self.destinations_of(id) {
             [] => ArgumentPlace::Dropped,
             [
                 Destination {

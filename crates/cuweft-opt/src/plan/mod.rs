@@ -8,6 +8,7 @@ mod refresh;
 pub(crate) mod report;
 mod stored;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -41,11 +42,11 @@ pub struct Plan {
     blamed: FxHashMap<NodeId, NodeId>,
     options: Options,
     history: History,
-    /// By written node.
+    /// By written node. This and the next are empty unless it is rewritten.
     destinations: Vec<Destinations>,
     holds: Vec<Hold>,
     tabled: Tabled,
-    /// By planned node.
+    /// By planned node, if it is rewritten.
     origins: Vec<SmallVec<[NodeId; 4]>>,
     aliases: Aliases,
     watch: Watch,
@@ -112,21 +113,16 @@ impl Plan {
     }
 
     fn as_written(written: &Verified, options: &Options, why: &'static str) -> Self {
-        let in_a_body = written.nodes().filter_map(|(id, node)| match &node.op {
-            Op::Alloc(buffer)
-                if written.body_of(id) != BodyId::ROOT && buffer.placed().is_none() =>
-            {
-                Some(arena::alone(buffer))
-            }
-            _ => None,
-        });
-        let mut destinations = vec![Destinations::new(); written.node_slots()];
-        for (id, _) in written.nodes() {
-            destinations[id.index()].push(Destination {
-                planned: id,
-                places: None,
+        let in_a_body = written
+            .lone_nodes()
+            .filter_map(|(id, node)| match &node.op {
+                Op::Alloc(buffer)
+                    if written.body_of(id) != BodyId::ROOT && buffer.placed().is_none() =>
+                {
+                    Some(arena::alone(buffer))
+                }
+                _ => None,
             });
-        }
         Self {
             graph: written.clone(),
             arenas: in_a_body.collect(),
@@ -134,9 +130,9 @@ impl Plan {
             blamed: FxHashMap::default(),
             options: options.clone(),
             history: History::default(),
-            holds: destinations.iter().map(|_| Hold::Nothing).collect(),
-            origins: origins(written, &destinations, written.node_slots()),
-            destinations,
+            destinations: Vec::new(),
+            holds: Vec::new(),
+            origins: Vec::new(),
             tabled: Tabled::default(),
             aliases: Aliases::default(),
             watch: Watch::default(),
@@ -187,12 +183,12 @@ impl Plan {
     fn history_up_to(&self, written: &Verified) -> History {
         let mut history = self.history.clone();
         for (id, node) in written.nodes() {
-            match self.holds.get(id.index()) {
-                Some(Hold::Footprint(guard)) => history.learn(id, &guard.planned, node),
-                Some(Hold::Everything(planned)) if planned.op.kind().can_be_disabled() => {
+            match self.hold(id) {
+                Hold::Footprint(guard) => history.learn(id, &guard.planned, node),
+                Hold::Everything(planned) if planned.op.kind().can_be_disabled() => {
                     history.learn(id, planned, node)
                 }
-                Some(Hold::Everything(_) | Hold::Nothing) | None => {}
+                Hold::Everything(_) | Hold::Nothing => {}
             }
         }
         history
@@ -221,13 +217,30 @@ impl Plan {
 
     /// The planned nodes that do a written node's work; none if it was dropped.
     pub fn destinations(&self, written: NodeId) -> Vec<NodeId> {
-        let destinations = self.destinations.get(written.index()).into_iter().flatten();
-        destinations.map(|to| to.planned).collect()
+        (self.destinations_of(written).iter().map(|to| to.planned)).collect()
+    }
+
+    fn destinations_of(&self, written: NodeId) -> Cow<'_, [Destination]> {
+        match self.destinations.get(written.index()) {
+            Some(destinations) => Cow::Borrowed(destinations),
+            None if self.is_rewritten() || self.graph.kind(written).is_none() => Cow::default(),
+            None => Cow::Owned(vec![Destination {
+                planned: written,
+                places: None,
+            }]),
+        }
+    }
+
+    fn hold(&self, written: NodeId) -> &Hold {
+        self.holds.get(written.index()).unwrap_or(&Hold::Nothing)
     }
 
     /// The written nodes whose work a planned node does.
     pub fn origins(&self, planned: NodeId) -> Vec<NodeId> {
-        self.origins[planned.index()].to_vec()
+        match self.is_rewritten() {
+            true => self.origins[planned.index()].to_vec(),
+            false => vec![planned],
+        }
     }
 }
 

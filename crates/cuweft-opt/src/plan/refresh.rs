@@ -36,8 +36,9 @@ impl Plan {
                 node,
                 why: why.to_owned(),
             });
-            let old = match &self.holds[node.index()] {
-                Hold::Nothing => self.destinations[node.index()]
+            let old = match self.holds.get(node.index()).unwrap_or(&Hold::Nothing) {
+                Hold::Nothing => self
+                    .destinations_of(node)
                     .first()
                     .map(|to| &self.graph[to.planned]),
                 Hold::Everything(old) if old.op == new.op && old.enabled == new.enabled => None,
@@ -101,10 +102,10 @@ impl Plan {
     }
 
     fn follow(&mut self, written: &Verified, changed: &[NodeId]) -> Vec<NodeId> {
-        let mut planned = Vec::new();
+        let mut kept = Vec::new();
         let mut generated: FxHashMap<NodeId, Node> = FxHashMap::default();
         for &id in changed {
-            if matches!(self.holds[id.index()], Hold::Everything(_)) {
+            if matches!(self.hold(id), Hold::Everything(_)) {
                 continue;
             }
             for (bytes, filler, place) in self.tabled.of(id) {
@@ -116,11 +117,9 @@ impl Plan {
                         .copy_from_slice(&member.arguments[bytes]);
                 }
             }
-            for to in &self.destinations[id.index()] {
+            for to in self.destinations_of(id).iter() {
                 let Some(places) = &to.places else {
-                    self.graph
-                        .replace(to.planned, Arc::clone(written.shared(id)));
-                    planned.push(to.planned);
+                    kept.push((to.planned, Arc::clone(written.shared(id))));
                     continue;
                 };
                 let node = generated
@@ -131,10 +130,11 @@ impl Plan {
                 }
             }
         }
-        for (id, node) in generated {
-            self.graph.replace(id, Arc::new(node));
-            planned.push(id);
-        }
-        planned
+        let generated = generated.into_iter().map(|(id, node)| (id, Arc::new(node)));
+        let replace = |(id, node)| {
+            self.graph.replace(id, node);
+            id
+        };
+        kept.into_iter().chain(generated).map(replace).collect()
     }
 }

@@ -40,18 +40,32 @@ impl Notes {
 
 /// What any launch with the same kernel and pointers may do.
 pub(crate) fn summary(launch: &Launch) -> Summary {
-    let offsets = || pointers(&launch.references).map(|(_, reference)| reference.at);
-    let work_out = || {
-        Known::of(&launch.kernel).map_or(Summary::UNKNOWN, |known| {
-            let mut summaries = known.summaries.lock();
-            let entry = summaries.entry(offsets().collect());
-            *entry.or_insert_with_key(|pointers| known.code.summary(pointers))
-        })
-    };
-    let usual = &Notes::of(&launch.kernel).usual;
-    match usual.get_or_init(|| (offsets().collect(), work_out())) {
-        (usual, summary) if offsets().eq(usual.iter().copied()) => *summary,
-        _ => work_out(),
+    let offsets = pointers(&launch.references).map(|(_, reference)| reference.at);
+    Summaries::of(&launch.kernel).with_pointers_at(offsets)
+}
+
+/// One kernel's summaries, for asking about many launches.
+pub(crate) struct Summaries<'a>(&'a Kernel, &'a Notes);
+
+impl<'a> Summaries<'a> {
+    pub(crate) fn of(kernel: &'a Kernel) -> Self {
+        Self(kernel, Notes::of(kernel))
+    }
+
+    #[inline]
+    pub(crate) fn with_pointers_at(&self, offsets: impl Iterator<Item = u32> + Clone) -> Summary {
+        let Self(kernel, notes) = self;
+        let work_out = || {
+            Known::of(kernel).map_or(Summary::UNKNOWN, |known| {
+                let mut summaries = known.summaries.lock();
+                let entry = summaries.entry(offsets.clone().collect());
+                *entry.or_insert_with_key(|pointers| known.code.summary(pointers))
+            })
+        };
+        match (notes.usual).get_or_init(|| (offsets.clone().collect(), work_out())) {
+            (usual, summary) if offsets.clone().eq(usual.iter().copied()) => *summary,
+            _ => work_out(),
+        }
     }
 }
 
@@ -62,7 +76,7 @@ pub(crate) fn recall_summary(launch: &Launch, summary: Summary) {
 }
 
 /// The references that footprints number as pointers. An empty view may have any address.
-fn pointers(references: &[Reference]) -> impl Iterator<Item = (usize, &Reference)> {
+fn pointers(references: &[Reference]) -> impl Iterator<Item = (usize, &Reference)> + Clone {
     (references.iter().enumerate()).filter(|(_, reference)| !is_empty_view(reference))
 }
 

@@ -20,6 +20,7 @@ impl Pointers {
     pub const ALL: Self = Self(u128::MAX);
 
     /// Whether it holds the pointer at this place.
+    #[inline]
     pub fn contains(self, index: usize) -> bool {
         self.0 >> index.min(MAX_POINTERS - 1) & 1 == 1
     }

@@ -4,7 +4,7 @@
 //! true, with a full edge from the earlier kernel to the host node or free node after them.
 
 use cuweft_ir::verify::Verified;
-use cuweft_ir::{self as ir, Addresses, DeviceKind, Edge, EdgeKind, NodeId, Op};
+use cuweft_ir::{self as ir, Addresses, DeviceKind, Edge, NodeId, Op};
 use cuweft_opt::Level;
 use rustc_hash::FxHashSet;
 
@@ -15,9 +15,7 @@ pub(super) fn await_early_sources(
     back_end: DeviceKind,
     level: Level,
 ) -> Result<Verified> {
-    let edges = graph.nodes().flat_map(|(id, _)| graph.inputs(id));
-    let early = edges.filter(|edge| edge.kind != EdgeKind::Full);
-    let sources: FxHashSet<_> = early.map(|edge| edge.from).collect();
+    let sources: FxHashSet<_> = graph.early_edges().map(|(edge, _)| edge.from).collect();
     if sources.is_empty() {
         return Ok(graph);
     }

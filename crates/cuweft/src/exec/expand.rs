@@ -23,7 +23,7 @@ pub(super) fn expand(
 ) -> Result<Verified> {
     let mut graph = written.clone();
     let mut allocates = false;
-    for (id, node) in written.nodes() {
+    for (id, node) in written.lone_nodes() {
         allocates |= matches!(node.op, Op::Alloc(_));
         if let Some(op) = lower::op(node, Some(id), failure)? {
             graph.replace(id, Arc::new(derived(node, op)));
@@ -85,7 +85,7 @@ fn take_inputs(graph: &mut ir::Graph, id: NodeId, new: ir::Node) -> NodeId {
 
 /// The driver applies a default once a launch, which is not enough inside a loop.
 fn reset_conditions(graph: &mut ir::Graph) -> Result<()> {
-    let testers: FxHashMap<_, _> = (graph.nodes())
+    let testers: FxHashMap<_, _> = (graph.lone_nodes())
         .filter_map(|(id, node)| match &node.op {
             Op::Conditional(ir::Conditional {
                 test: Test::Condition(condition),
@@ -156,7 +156,7 @@ fn inline_children(graph: &mut ir::Graph) {
 
 /// A value in memory is tested through a condition that a kernel sets from it.
 fn load_tested_values(graph: &mut ir::Graph) -> Result<()> {
-    let conditionals = graph.nodes().filter_map(|(id, node)| match &node.op {
+    let conditionals = graph.lone_nodes().filter_map(|(id, node)| match &node.op {
         Op::Conditional(conditional) => Some((id, conditional.clone())),
         _ => None,
     });

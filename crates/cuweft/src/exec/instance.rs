@@ -274,7 +274,7 @@ fn has_host_views(op: &Op) -> bool {
 /// The summary of a graph, and the addresses of its pinned graph buffers.
 fn survey(graph: &ir::Graph) -> (Summary, Addresses) {
     let (mut summary, mut addresses) = (Summary::default(), Addresses::default());
-    for (_, node) in graph.nodes() {
+    for (_, node) in graph.lone_nodes() {
         summary.has_host_nodes |= matches!(node.op, Op::Host(_));
         summary.has_host_views |= has_host_views(&node.op);
         match &node.op {

@@ -33,8 +33,8 @@ pub(super) struct Program {
     pub(super) values: ir::Values,
     /// The graph buffers that outlive a launch.
     pub(super) outputs: FxHashSet<ir::Buffer>,
-    /// Every parameter that it knows, with the nodes that follow or once followed it.
-    followers: FxHashMap<Parameter, Followers>,
+    /// Every parameter that it knows, by id, with the nodes that follow or once followed it.
+    followers: FxHashMap<u64, Followers>,
     origin: Source,
     /// The latest graph applied in place, and the graph buffers here that stand for its own.
     twin: Option<(Source, FxHashMap<ir::Buffer, ir::Buffer>)>,
@@ -47,22 +47,12 @@ impl Program {
             let whole = std::mem::take(&mut graph);
             graph.embed(BodyId::ROOT, &whole, source.body(), Identity::Kept)
         });
-        let mut followers: FxHashMap<_, Followers> = FxHashMap::default();
-        followers.extend(
-            graph
-                .parameters
-                .iter()
-                .map(|parameter| (parameter.clone(), Followers::new())),
-        );
-        for (id, node) in graph.nodes() {
-            note_follower(&mut followers, id, node);
-        }
         Ok(Self {
             outputs: outputs(&graph),
+            followers: followers(&graph),
             graph,
             name: source.name().to_owned(),
             values: ir::Values::default(),
-            followers,
             origin: Source {
                 graph: source.id(),
                 ids,
@@ -98,7 +88,7 @@ impl Program {
 
     pub(super) fn followers(&self, parameter: &Parameter) -> Result<&Followers> {
         self.followers
-            .get(parameter)
+            .get(&parameter.id())
             .ok_or_else(|| Error::Parameter {
                 name: parameter.name.clone(),
                 why: format!("graph {:?} neither declares nor uses it", self.name),
@@ -106,7 +96,7 @@ impl Program {
     }
 
     pub(super) fn note_follower(&mut self, id: NodeId) {
-        note_follower(&mut self.followers, id, &self.graph[id]);
+        note_bindings(&mut self.followers, id, &self.graph[id]);
     }
 
     /// Whether the same graph buffers outlive a launch here as in `newer`.
@@ -128,13 +118,9 @@ impl Program {
     pub(super) fn inherit_values(&mut self, older: &Program) -> Result<()> {
         self.values = older.values.clone();
         self.values
-            .retain(|parameter| self.followers.contains_key(parameter));
-        let changed = self
-            .followers
-            .iter()
-            .filter(|(parameter, _)| *self.values.get(parameter) != parameter.default);
-        for id in changed
-            .flat_map(|(_, ids)| ids.iter().copied())
+            .retain(|parameter| self.followers.contains_key(&parameter.id()));
+        for id in (self.values.changed())
+            .flat_map(|parameter| self.followers[&parameter.id()].iter().copied())
             .collect::<FxHashSet<_>>()
         {
             let node = self.graph.node_mut(id);
@@ -229,17 +215,35 @@ impl Program {
     }
 }
 
-fn note_follower(followers: &mut FxHashMap<Parameter, Followers>, id: NodeId, node: &ir::Node) {
+fn followers(graph: &ir::Graph) -> FxHashMap<u64, Followers> {
+    let mut followers = FxHashMap::default();
+    followers.reserve(graph.parameters.len());
+    for launch in graph.packs().flat_map(ir::Pack::launches) {
+        (launch.parameters())
+            .for_each(|(_, parameter)| note(&mut followers, parameter, launch.id()));
+    }
+    for (id, node) in graph.lone_nodes() {
+        note_bindings(&mut followers, id, node);
+    }
+    for parameter in graph.parameters.iter() {
+        followers.entry(parameter.id()).or_default();
+    }
+    followers
+}
+
+fn note_bindings(followers: &mut FxHashMap<u64, Followers>, id: NodeId, node: &ir::Node) {
     for binding in &node.bindings {
-        binding.for_each_parameter(|parameter| {
-            let known = match followers.get_mut(parameter) {
-                Some(known) => known,
-                None => followers.entry(parameter.clone()).or_default(),
-            };
-            if let Err(place) = known.binary_search(&id) {
-                known.insert(place, id);
-            }
-        });
+        binding.for_each_parameter(|parameter| note(followers, parameter, id));
+    }
+}
+
+#[inline]
+fn note(followers: &mut FxHashMap<u64, Followers>, parameter: &Parameter, id: NodeId) {
+    let known = followers.entry(parameter.id()).or_default();
+    if known.last().is_none_or(|&last| last < id) {
+        known.push(id);
+    } else if let Err(place) = known.binary_search(&id) {
+        known.insert(place, id);
     }
 }
 
@@ -249,7 +253,7 @@ fn outputs(graph: &ir::Graph) -> FxHashSet<ir::Buffer> {
         |id| (graph.owners(graph.body_of(id))).all(|owner| matches!(graph[owner].op, Op::Child(_)));
     let mut outputs = FxHashSet::default();
     let mut freed = Vec::new();
-    for (id, node) in graph.nodes() {
+    for (id, node) in graph.lone_nodes() {
         match &node.op {
             Op::Alloc(buffer)
                 if buffer.bytes > 0 && ordering::usage(buffer).has_handle() && always_runs(id) =>

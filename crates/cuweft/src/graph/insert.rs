@@ -6,26 +6,13 @@ use std::sync::Arc;
 
 use cuweft_ir::verify::{self, Invalid};
 use cuweft_ir::{self as ir, BodyId, EdgeKind, Identity, NodeId, Op, OpKind};
+use tracing::level_filters::LevelFilter;
+use tracing::span::EnteredSpan;
 
-use super::{Graph, Node, State};
+use super::{Frontier, Graph, Node, State};
 use crate::error::{Error, Result, not_blank};
-use crate::work::Site;
+use crate::work::{self, Site};
 use crate::{Device, KernelCall, NodeParams, Test};
-
-/// Whether work with nothing to do gets a node.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum NoOps {
-    Keep,
-    Skip,
-}
-
-/// Where and how a node is added.
-#[derive(Clone, Copy)]
-pub(crate) struct Addition<'a> {
-    pub(crate) after: &'a [NodeId],
-    pub(crate) no_ops: NoOps,
-    pub(crate) name: Option<&'a str>,
-}
 
 /// A node that has passed the checks that need no graph.
 pub(crate) struct Prepared {
@@ -43,27 +30,33 @@ impl Prepared {
         graph: &Graph,
         device: Option<&Device>,
     ) -> Result<Self> {
-        if let NodeParams::Kernel(call) = params {
-            return Self::kernel(call, site);
-        }
+        let start = match &params {
+            NodeParams::Kernel(call) => call.start(),
+            _ => EdgeKind::Full,
+        };
         let parts = Parts::of(&params, graph)?;
         let node = params.into_node(site, || {
             device.cloned().map_or_else(|| graph.default_device(), Ok)
         })?;
+        Ok(Self { node, start, parts })
+    }
+
+    #[inline(never)]
+    pub(crate) fn plain(launch: &ir::PlainLaunch<'_>, start: EdgeKind) -> Result<Self> {
+        let node = Arc::new(launch.to_node());
+        work::check(&node.op).map_err(|problem| problem.at(node.name(None)))?;
         Ok(Self {
             node,
-            start: EdgeKind::Full,
-            parts,
+            start,
+            parts: Parts::None,
         })
     }
 
-    #[inline]
-    pub(crate) fn kernel(call: KernelCall, site: Site) -> Result<Self> {
-        Ok(Self {
-            start: call.start(),
-            node: call.into_node(site)?,
-            parts: Parts::None,
-        })
+    /// Whether it has nothing to do, and no parameter can give it anything. A child is still an
+    /// empty node here.
+    pub(crate) fn is_idle(&self) -> bool {
+        let ir::Node { op, bindings, .. } = &*self.node;
+        op.is_no_op() && op.kind() != OpKind::Empty && bindings.is_empty()
     }
 }
 
@@ -184,35 +177,11 @@ impl State {
                 .extras
                 .copy_from(&child.contents.extras, &copies, &self.ir),
             Err(_) => {
-                self.ir.parameters.truncate(kept.0);
+                Arc::make_mut(&mut self.ir.parameters).truncate(kept.0);
                 self.ir.attachments.truncate(kept.1);
             }
         }
         checked
-    }
-
-    #[inline]
-    fn edge_from(&self, from: NodeId, start: EdgeKind) -> Result<ir::Edge> {
-        let removed = || {
-            Error::WrongNode(format!(
-                "the new node would follow node {from}, which has been removed"
-            ))
-        };
-        let is_kernel = self.ir.get(from).ok_or_else(removed)?.op.kind() == OpKind::Kernel;
-        Ok(ir::Edge {
-            from,
-            kind: if is_kernel { start } else { EdgeKind::Full },
-        })
-    }
-
-    pub(super) fn edges_from(&self, after: &[NodeId], start: EdgeKind) -> Result<Vec<ir::Edge>> {
-        let mut edges = after
-            .iter()
-            .map(|&from| self.edge_from(from, start))
-            .collect::<Result<Vec<_>>>()?;
-        edges.sort_unstable();
-        edges.dedup();
-        Ok(edges)
     }
 }
 
@@ -262,72 +231,69 @@ impl Graph {
     #[track_caller]
     fn add_as(&self, name: Option<&str>, params: NodeParams, after: &[NodeId]) -> Result<Node> {
         let prepared = Prepared::new(params, Location::caller(), self, None)?;
-        let id = self.insert(
-            prepared,
-            Addition {
-                after,
-                no_ops: NoOps::Keep,
-                name,
-            },
-        )?;
-        Ok(id.map_or_else(Node::none, |id| self.node(id)))
+        let id = Frontier::new(self, after).insert(prepared, name)?;
+        Ok(self.node(id))
     }
 
-    /// Adds a node, or nothing if that is refused or skipped.
+    /// Even a span that nothing records would take a twentieth of a node's time.
     #[inline(always)]
-    pub(crate) fn insert(
-        &self,
-        prepared: Prepared,
-        addition: Addition<'_>,
-    ) -> Result<Option<NodeId>> {
-        let (
-            Prepared {
-                mut node,
-                start,
-                parts,
-            },
-            Addition {
-                after,
-                no_ops,
-                name,
-            },
-        ) = (prepared, addition);
-        let _span =
-            tracing::trace_span!("build", graph = self.name(), kind = %node.op.kind()).entered();
-        // A child is still an empty node here.
-        let is_idle =
-            node.op.is_no_op() && node.op.kind() != OpKind::Empty && node.bindings.is_empty();
-        if no_ops == NoOps::Skip && is_idle {
-            return Ok(None);
-        }
-        let mut state = self.lock()?;
-        let (one, many);
-        let edges: &[ir::Edge] = if let [from] = *after {
-            one = [state.edge_from(from, start)?];
-            &one
-        } else {
-            many = state.edges_from(after, start)?;
-            &many
-        };
+    fn build_span(&self, kind: OpKind) -> Option<Box<EnteredSpan>> {
+        let span = || tracing::trace_span!("build", graph = self.name(), %kind).entered();
+        (LevelFilter::current() == LevelFilter::TRACE).then(|| Box::new(span()))
+    }
+}
+
+impl Frontier {
+    /// Adds a node, or nothing if that is refused.
+    pub(crate) fn insert(&self, prepared: Prepared, name: Option<&str>) -> Result<NodeId> {
+        let Prepared {
+            mut node,
+            start,
+            parts,
+        } = prepared;
+        let body = self.graph.body;
+        let _span = self.graph.build_span(node.op.kind());
         if let Some(name) = name {
-            state.extras.check_free(self.body, name)?;
             Arc::make_mut(&mut node).label = Some(name.into());
         }
-        let id = match &parts {
-            Parts::None => {
-                verify::placement(&state.ir, self.body, &node.op)
-                    .map_err(|problem| problem.at(node.name(None)))?;
-                state.ir.add(self.body, node, edges)
-            }
-            parts => state.add_with_bodies(self.body, Arc::unwrap_or_clone(node), edges, parts)?,
-        };
-        if state.device.is_none() {
-            state.device = state.ir[id].op.device();
-        }
-        name.inspect(|name| state.extras.set_name(self.body, name, id));
-        drop(state);
+        // Borrowed, so that a refused node is dropped after the lock: its destructor may use the graph.
+        let id = self.advance(start, |state, edges| {
+            name.map_or(Ok(()), |name| state.extras.check_free(body, name))?;
+            let id = if let Parts::None = parts {
+                state.admit(body, &node, &parts)?;
+                state.ir.add(body, Arc::clone(&node), edges)
+            } else {
+                state.add_with_bodies(body, ir::Node::clone(&node), edges, &parts)?
+            };
+            state.device = state.device.or_else(|| state.ir[id].op.device());
+            name.inspect(|name| state.extras.set_name(body, name, id));
+            Ok(id)
+        })?;
         parts.finish();
-        Ok(Some(id))
+        Ok(id)
+    }
+
+    /// Whether [`insert_packed`](Self::insert_packed) takes a launch.
+    #[inline]
+    pub(crate) fn can_pack(&self, launch: &ir::PlainLaunch<'_>) -> bool {
+        self.graph.body == BodyId::ROOT && verify::packable(launch)
+    }
+
+    #[inline]
+    pub(crate) fn insert_packed(
+        &self,
+        launch: &ir::PlainLaunch<'_>,
+        start: EdgeKind,
+    ) -> Result<NodeId> {
+        let _span = self.graph.build_span(OpKind::Kernel);
+        self.advance(
+            start,
+            #[inline(always)]
+            move |state, edges| {
+                state.device.get_or_insert_with(|| launch.kernel.device());
+                Ok(state.ir.add_packed(launch, edges))
+            },
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! Graphs: definitions of work that can be listed, edited and instantiated.
 
 mod edges;
+mod frontier;
 mod insert;
 mod inspect;
 mod named;
@@ -22,7 +23,8 @@ use crate::Device;
 use crate::error::{Error, Result, not_blank};
 
 pub use edges::Edge;
-pub(crate) use insert::{Addition, NoOps, Prepared};
+pub(crate) use frontier::Frontier;
+pub(crate) use insert::Prepared;
 pub use inspect::{GraphSnapshot, Statistics};
 use named::Extras;
 pub use node::Node;
@@ -240,13 +242,18 @@ impl Graph {
         drop(contents);
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.shared.state.lock();
         if state.disposed || !state.ir.has_body(self.body) {
-            return Err(Error::Disposed(self.name().to_owned()));
+            return Err(self.disposed());
         }
         Ok(state)
+    }
+
+    #[cold]
+    fn disposed(&self) -> Error {
+        Error::Disposed(self.name().to_owned())
     }
 
     pub(crate) fn body(&self) -> BodyId {
@@ -274,9 +281,9 @@ impl Graph {
     }
 
     fn snapshot_contents(&self) -> Result<State> {
-        let state = self.finished()?;
+        let mut state = self.finished()?;
         Ok(State {
-            ir: state.ir.clone(),
+            ir: state.ir.snapshot(),
             extras: state.extras.clone(),
             ..*state
         })
@@ -284,7 +291,7 @@ impl Graph {
 
     /// A copy of the whole graph that this is a body of.
     pub(crate) fn to_ir(&self) -> Result<ir::Graph> {
-        Ok(self.finished()?.ir.clone())
+        Ok(self.finished()?.ir.snapshot())
     }
 
     pub(crate) fn suggest_device(&self, device: &Device) {

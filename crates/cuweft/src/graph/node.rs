@@ -29,6 +29,7 @@ impl WeakNode {
 }
 
 impl Graph {
+    #[inline]
     pub(crate) fn node(&self, id: NodeId) -> Node {
         Node(Some((Arc::clone(&self.shared), id)))
     }
@@ -88,7 +89,7 @@ impl Node {
     pub(super) fn lock(&self) -> Result<(MutexGuard<'_, State>, NodeId)> {
         let (shared, id) = self.0.as_ref().ok_or_else(|| self.removed())?;
         let state = shared.state.lock();
-        state.ir.get(*id).ok_or_else(|| self.removed())?;
+        state.ir.kind(*id).ok_or_else(|| self.removed())?;
         Ok((state, *id))
     }
 
@@ -139,7 +140,7 @@ impl Node {
     /// Gives it a label for errors, pictures and reports. An invalid node ignores it.
     pub fn label(self, label: &str) -> Self {
         if let Ok((mut state, id)) = self.lock() {
-            state.ir.node_mut(id).label = Some(label.into());
+            state.ir.set_label(id, label.into());
         }
         self
     }

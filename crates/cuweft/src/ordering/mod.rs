@@ -315,18 +315,23 @@ impl<'a> Claim<'a> {
     }
 }
 
+/// Whether the buffer has memory that other work could reach.
+fn is_ordered(buffer: &ir::Buffer) -> bool {
+    buffer.bytes > 0 && buffer.placed().is_some()
+}
+
 /// Visits the buffers with fixed addresses that an op uses. Returns whether it may also follow raw
 /// pointers.
 pub(crate) fn for_each_use<'a>(op: &'a Op, mut visit: impl FnMut(&'a ir::Buffer, Access)) -> bool {
     let mut visit_view = |view: &'a ir::View, access| {
-        if view.buffer.bytes > 0 && view.buffer.placed().is_some() {
+        if is_ordered(&view.buffer) {
             visit(&view.buffer, access);
         }
     };
     match op {
         Op::Kernel(launch) => cuweft_opt::accesses(launch, visit_view),
         Op::Alloc(buffer) | Op::Free(buffer) => {
-            if buffer.bytes > 0 && buffer.placed().is_some() {
+            if is_ordered(buffer) {
                 visit(buffer, Access::Write);
             }
             false

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{
-    After, Claim, Claims, LEDGER, StandIn, Usage, User, admit, enter, for_each_use, usage,
+    After, Claim, Claims, LEDGER, StandIn, Usage, User, admit, enter, for_each_use, is_ordered,
+    usage,
 };
 use crate::error::Result;
 use crate::stream::Mark;
@@ -78,20 +79,37 @@ impl Footing {
     }
 
     fn count(&mut self, op: &Op) {
-        let follows_pointers = for_each_use(op, |buffer, access| {
-            let uses = (self.uses.entry(buffer.id())).or_insert_with(|| Uses {
-                buffer: buffer.clone(),
-                counts: [0; 2],
-            });
-            if uses.access() < Some(access) {
-                self.ticket.disturb(buffer.id());
+        let follows_pointers =
+            for_each_use(op, |buffer, access| self.count_uses(buffer, access, 1));
+        self.count_followers(follows_pointers.into());
+    }
+
+    fn count_pack(&mut self, pack: &ir::Pack) {
+        let followers = cuweft_opt::pack_accesses(pack, |view, access, times| {
+            if is_ordered(&view.buffer) {
+                self.count_uses(&view.buffer, access, times);
             }
-            uses.counts[access as usize] += 1;
         });
-        if follows_pointers && self.following_pointers == 0 {
+        self.count_followers(followers);
+    }
+
+    fn count_uses(&mut self, buffer: &ir::Buffer, access: Access, times: usize) {
+        let uses = (self.uses.entry(buffer.id())).or_insert_with(|| Uses {
+            buffer: buffer.clone(),
+            counts: [0; 2],
+        });
+        if uses.access() < Some(access) {
+            self.ticket.disturb(buffer.id());
+        }
+        uses.counts[access as usize] += times;
+    }
+
+    /// Counts ops that follow raw pointers.
+    fn count_followers(&mut self, ops: usize) {
+        if ops > 0 && self.following_pointers == 0 {
             self.ticket.disturb(StandIn::ID);
         }
-        self.following_pointers += usize::from(follows_pointers);
+        self.following_pointers += ops;
     }
 
     /// Takes back an op that was added.
@@ -119,7 +137,10 @@ impl Footing {
             leave(&self.ticket, usage(&uses.buffer));
         }
         self.following_pointers = 0;
-        graph.nodes().for_each(|(_, node)| self.count(&node.op));
+        graph
+            .lone_nodes()
+            .for_each(|(_, node)| self.count(&node.op));
+        graph.packs().for_each(|pack| self.count_pack(pack));
         self.compact_disturbed();
     }
 

@@ -3,10 +3,9 @@
 use std::marker::PhantomData;
 
 use bytemuck::{NoUninit, Pod};
-use cuweft_ir as ir;
+use cuweft_ir::{self as ir, Number};
 use smallvec::{SmallVec, smallvec};
 
-use super::packer::Type;
 use crate::error::{Error, Result};
 use crate::memory::AnyView;
 use crate::{Buffer, Condition, Param, View, ViewParam};
@@ -36,6 +35,52 @@ impl Link {
             },
             Link::Address(_) | Link::Length { .. } | Link::Condition(_) | Link::Object { .. } => 8,
         }
+    }
+}
+
+/// The Rust type of an argument, as far as a kernel's declaration can be held against it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Type {
+    pub(super) name: &'static str,
+    number: Option<Number>,
+}
+
+impl Type {
+    pub(super) const UNKNOWN: Self = Self {
+        name: "value",
+        number: None,
+    };
+
+    /// An address or a handle.
+    pub(super) const fn word(name: &'static str) -> Self {
+        Self {
+            name,
+            number: Some(Number::Integer),
+        }
+    }
+
+    #[inline]
+    pub(super) fn of<T: 'static>() -> Self {
+        macro_rules! is_one_of {
+            ($($other:ty),*) => { $(std::any::TypeId::of::<T>() == std::any::TypeId::of::<$other>())||* };
+        }
+        let is_integer = is_one_of!(u32, i32, u64, i64, usize, isize);
+        let number = is_one_of!(f32, f64).then_some(Number::Float);
+        Self {
+            name: std::any::type_name::<T>(),
+            number: number.or(is_integer.then_some(Number::Integer)),
+        }
+    }
+
+    /// Whether a kernel takes a value of it, of this size, in `slot`.
+    #[inline(always)]
+    pub(super) fn fits(self, slot: &ir::ArgumentSlot, bytes: usize) -> bool {
+        let is_other = matches!(
+            (self.number, slot.number),
+            (Some(Number::Float), Some(Number::Integer))
+                | (Some(Number::Integer), Some(Number::Float))
+        );
+        bytes == slot.bytes as usize && !is_other
     }
 }
 

@@ -6,7 +6,9 @@ use cuweft_ir::verify::{Invalid, Problem};
 use cuweft_ir::{self as ir, Binding, EdgeKind, Op, Reference, Target};
 
 use super::args::Link;
-use super::packer::Packer;
+use super::layout::lay_out;
+use super::packer::pack_plain;
+use super::shape::Extras;
 use super::{Arg, IntoArgs, Shape, Site, Unbinder};
 use crate::Kernel;
 
@@ -34,41 +36,18 @@ impl KernelCall {
     /// edits the program brings later, and beside the kernels that it [starts on](Shape::start_on).
     #[track_caller]
     pub unsafe fn new(kernel: &Kernel, shape: impl Into<Shape>, args: impl IntoArgs) -> Self {
-        let Shape {
-            ir: shape,
-            attributes,
-            bindings,
-            start,
-        } = shape.into();
-        let launch = ir::Launch {
-            kernel: kernel.0.clone(),
-            shape,
-            // A footprint was promised of another call.
-            attributes: ir::Attributes {
-                footprint: None,
-                ..attributes
-            },
-            arguments: smallvec::smallvec![0; kernel.0.facts.argument_bytes() as usize],
-            references: Default::default(),
+        let (shape, site) = (shape.into(), std::panic::Location::caller());
+        let mut plain = ir::PlainLaunch::new(&kernel.0, shape.ir, site);
+        let (node, mistake) = if pack_plain(&mut plain, &shape, &args) {
+            (plain.to_node(), None)
+        } else {
+            drop(plain);
+            args.with_list(|args| lay_out(&kernel.0, &shape, args, site))
         };
-        // The arguments are packed where the node will stay, since moving it costs as much.
-        let mut node = Arc::new(ir::Node::new(Op::Kernel(launch)));
-        let Some(ir::Node {
-            op: Op::Kernel(launch),
-            bindings: kept,
-            ..
-        }) = Arc::get_mut(&mut node)
-        else {
-            unreachable!("just made from a launch");
-        };
-        let mut packer = Packer::new(launch, bindings);
-        args.pack(&mut packer);
-        let mistake = packer.take_mistake();
-        *kept = packer.binder.bindings;
         Self {
-            node,
-            start,
-            mistake,
+            node: Arc::new(node),
+            start: shape.start,
+            mistake: mistake.map(Box::new),
         }
     }
 
@@ -102,10 +81,8 @@ impl KernelCall {
     /// As for [`new`](Self::new).
     #[must_use]
     pub unsafe fn with_attributes_of(self, other: &KernelCall) -> Self {
-        let shape = Shape {
-            attributes: other.launch().attributes.clone(),
-            ..self.shape()
-        };
+        let shape =
+            (self.shape()).with(|extras| extras.attributes = other.launch().attributes.clone());
         // SAFETY: the caller makes the same promise.
         unsafe { self.with_shape(shape) }
     }
@@ -130,8 +107,7 @@ impl KernelCall {
                 Binding::Grid(..) | Binding::Block(..) | Binding::SharedBytes(_)
             )
         };
-        Shape {
-            ir: self.launch().shape,
+        let extras = Extras {
             attributes: self.launch().attributes.clone(),
             bindings: self
                 .node
@@ -140,8 +116,8 @@ impl KernelCall {
                 .filter(of_shape)
                 .cloned()
                 .collect(),
-            start: self.start,
-        }
+        };
+        Shape::of(self.launch().shape, extras).start_on(self.start)
     }
 
     /// Its arguments.

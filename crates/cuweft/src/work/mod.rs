@@ -3,6 +3,7 @@
 mod args;
 mod host;
 mod kernel_call;
+mod layout;
 mod limits;
 mod packer;
 mod params;
@@ -14,6 +15,7 @@ pub(crate) use host::{Failure, report_panics};
 pub use host::{HostCall, HostViews, Reads, Writes};
 pub use kernel_call::KernelCall;
 pub(crate) use limits::check;
+pub(crate) use packer::pack_plain;
 pub use packer::{IntoArgs, KernelArg};
 pub use params::{MemoryOp, NodeParams, Semaphore, Test};
 pub use shape::{Attributes, Dims, Shape};

@@ -43,29 +43,64 @@ impl From<[u32; 3]> for Dims {
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
-    pub(super) ir: ir::Shape,
+    pub(crate) ir: ir::Shape,
+    pub(crate) start: EdgeKind,
+    /// `None` in place of the default, so that most shapes are quick to copy.
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Extras {
     pub(super) attributes: ir::Attributes,
     pub(super) bindings: ir::Bindings,
-    pub(super) start: EdgeKind,
 }
 
 impl From<&Shape> for Shape {
-    #[inline]
+    #[inline(always)]
     fn from(shape: &Shape) -> Self {
-        // Cloning even an empty list of bindings is a call, and most shapes have none.
-        let bindings = match shape.bindings.is_empty() {
-            true => ir::Bindings::new(),
-            false => shape.bindings.clone(),
-        };
-        Self {
-            bindings,
-            attributes: shape.attributes.clone(),
-            ..*shape
+        match shape.extras {
+            None => Self {
+                extras: None,
+                ..*shape
+            },
+            Some(_) => shape.clone_with_extras(),
         }
     }
 }
 
 impl Shape {
+    /// Out of line, so that the usual copy is small enough to inline.
+    #[inline(never)]
+    fn clone_with_extras(&self) -> Self {
+        self.clone()
+    }
+
+    #[inline]
+    pub(super) fn of(ir: ir::Shape, extras: Extras) -> Self {
+        let is_plain = extras.attributes.are_default() && extras.bindings.is_empty();
+        Self {
+            ir,
+            start: EdgeKind::Full,
+            extras: (!is_plain).then(|| Box::new(extras)),
+        }
+    }
+
+    pub(super) fn with(self, change: impl FnOnce(&mut Extras)) -> Self {
+        let mut extras = self.extras.map_or_else(Extras::default, |extras| *extras);
+        change(&mut extras);
+        Self::of(self.ir, extras).start_on(self.start)
+    }
+
+    pub(super) fn extras(&self) -> Extras {
+        self.extras.as_deref().cloned().unwrap_or_default()
+    }
+
+    /// Whether it has no attributes and follows no parameter.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        self.extras.is_none()
+    }
+
     /// A grid of blocks of threads.
     pub fn new(grid: impl Into<Dims>, block: impl Into<Dims>) -> Self {
         let mut bindings = ir::Bindings::new();
@@ -79,12 +114,13 @@ impl Shape {
             block: sides(block.into(), Binding::Block),
             shared_bytes: 0,
         };
-        Self {
+        Self::of(
             ir,
-            attributes: ir::Attributes::default(),
-            bindings,
-            start: EdgeKind::Full,
-        }
+            Extras {
+                bindings,
+                ..Extras::default()
+            },
+        )
     }
 
     /// As many blocks of `threads` as it takes to give each of `elements` a thread.
@@ -95,58 +131,54 @@ impl Shape {
     /// Gives each block dynamic shared memory.
     #[must_use]
     pub fn shared_bytes(mut self, bytes: impl Into<Count>) -> Self {
-        self.bindings
-            .retain(|binding| !matches!(binding, Binding::SharedBytes(_)));
-        self.ir.shared_bytes = follow(&bytes.into(), &mut self.bindings, Binding::SharedBytes);
-        self
+        let mut followed = ir::Bindings::new();
+        self.ir.shared_bytes = follow(&bytes.into(), &mut followed, Binding::SharedBytes);
+        self.with(|Extras { bindings, .. }| {
+            bindings.retain(|binding| !matches!(binding, Binding::SharedBytes(_)));
+            bindings.extend(followed);
+        })
     }
 
     /// Groups blocks into clusters of this shape, which must divide the grid.
     #[must_use]
-    pub fn cluster(mut self, blocks: [u32; 3]) -> Self {
-        self.attributes.cluster = Some(blocks);
-        self
+    pub fn cluster(self, blocks: [u32; 3]) -> Self {
+        self.with(|extras| extras.attributes.cluster = Some(blocks))
     }
 
     /// Says where the blocks of a cluster go.
     #[must_use]
-    pub fn cluster_policy(mut self, policy: ClusterPolicy) -> Self {
-        self.attributes.cluster_policy = Some(policy);
-        self
+    pub fn cluster_policy(self, policy: ClusterPolicy) -> Self {
+        self.with(|extras| extras.attributes.cluster_policy = Some(policy))
     }
 
     /// Makes all blocks resident together, so that the grid can synchronize. There can be at most
     /// [`Kernel::resident_blocks`](crate::Kernel::resident_blocks).
     #[must_use]
-    pub fn cooperative(mut self) -> Self {
-        self.attributes.cooperative = true;
-        self
+    pub fn cooperative(self) -> Self {
+        self.with(|extras| extras.attributes.cooperative = true)
     }
 
     /// Sets the priority; lower numbers run first. In a graph it counts with
     /// [`node_priorities`](crate::ExecOptions::node_priorities).
     #[must_use]
-    pub fn priority(mut self, priority: i32) -> Self {
-        self.attributes.priority = Some(priority);
-        self
+    pub fn priority(self, priority: i32) -> Self {
+        self.with(|extras| extras.attributes.priority = Some(priority))
     }
 
     /// Asks for a split between shared memory and cache.
     #[must_use]
-    pub fn cache(mut self, preference: CachePreference) -> Self {
-        self.attributes.cache = Some(preference);
-        self
+    pub fn cache(self, preference: CachePreference) -> Self {
+        self.with(|extras| extras.attributes.cache = Some(preference))
     }
 
     /// Asks that this share of the accesses to `view` stay in the second-level cache.
     #[must_use]
-    pub fn persist<T: Pod>(mut self, view: &View<T>, percent: u8) -> Self {
+    pub fn persist<T: Pod>(self, view: &View<T>, percent: u8) -> Self {
         let window = ir::AccessWindow {
             view: view.any.ir.clone(),
             persisting_percent: percent,
         };
-        self.attributes.access_window = Some(Box::new(window));
-        self
+        self.with(|extras| extras.attributes.access_window = Some(Box::new(window)))
     }
 
     /// Joins the new node to the kernels before it with edges of this kind. With a programmatic
@@ -181,9 +213,9 @@ impl Shape {
             cooperative,
             priority,
             cache,
-            ref access_window,
+            access_window,
             footprint: _,
-        } = self.attributes;
+        } = self.extras().attributes;
         let persisting = access_window.as_deref().map(|window| {
             let view = View::from_any(window.view.clone().into());
             (view, window.persisting_percent)

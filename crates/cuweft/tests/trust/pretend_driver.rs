@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuweft::driver::Table;
 use cuweft::driver::sys::{
-    CUdevice, CUdevice_attribute as Attribute, CUdeviceptr, CUfunction, CUfunction_attribute,
-    CUgraph, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams, CUgraphNodeType, CUhostFn,
-    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule, CUresult, CUstream,
+    CUDA_KERNEL_NODE_PARAMS, CUdevice, CUdevice_attribute as Attribute, CUdeviceptr, CUfunction,
+    CUfunction_attribute, CUgraph, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams,
+    CUgraphNodeType, CUhostFn, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule,
+    CUresult, CUstream,
 };
 
 /// An entry of the table that stores a value through its first argument.
@@ -117,6 +118,7 @@ pub(crate) fn table() -> Table {
         }),
         cuLaunchHostFunc: Some(queue_host_call),
         cuGraphAddNode_v2: Some(add_node),
+        cuGraphAddKernelNode_v2: gives!(CUgraphNode, (_: CUgraph, _: *const CUgraphNode, _: usize, _: *const CUDA_KERNEL_NODE_PARAMS) => ptr::without_provenance_mut(unique())),
         ..Table::inert()
     }
 }

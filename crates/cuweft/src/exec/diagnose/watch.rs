@@ -41,7 +41,9 @@ impl Watch {
         };
         Ok(Self {
             graph: graph.to_owned(),
-            waits_for_outside: plan.nodes().any(|(_, node)| waits_for_outside(&node.op)),
+            waits_for_outside: plan
+                .lone_nodes()
+                .any(|(_, node)| waits_for_outside(&node.op)),
             loops,
             probes,
         })

@@ -1,16 +1,20 @@
 //! Nodes, edges and bodies.
 
+mod chunked;
+mod packed;
+
 use std::any::Any;
 use std::fmt;
 use std::ops::Index;
-use std::panic::Location;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::chunked::Chunked;
-use crate::{Bindings, Condition, Op, OpKind, Parameter};
+use crate::{Condition, Node, NodeName, OpKind, Parameter};
+use chunked::Chunked;
+pub use packed::{Pack, PackedLaunch, PlainLaunch};
+use packed::{Packs, Place};
 
 /// A node of one graph, printed as `n3`. Ids rise in order of creation and are never reused.
 #[derive(
@@ -23,6 +27,12 @@ impl NodeId {
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
+    }
+
+    /// The id with this [index](Self::index).
+    #[inline]
+    pub fn from_index(index: usize) -> Self {
+        Self(u32::try_from(index).expect("fewer than 2^32 nodes"))
     }
 }
 
@@ -103,87 +113,6 @@ impl Edge {
     }
 }
 
-/// An op, and what is known of it beside its place in a graph.
-#[derive(Clone, Debug)]
-pub struct Node {
-    /// The work.
-    pub op: Op,
-    /// The parts of the op that follow named parameters.
-    pub bindings: Bindings,
-    /// Whether it runs. A disabled node acts as an empty one.
-    pub enabled: bool,
-    /// What reports call it.
-    pub label: Option<Arc<str>>,
-    /// The line that added it.
-    pub site: &'static Location<'static>,
-}
-
-impl Node {
-    /// An enabled node without label or bindings, added by the caller.
-    #[track_caller]
-    #[inline]
-    pub fn new(op: Op) -> Self {
-        Self::at(op, Location::caller())
-    }
-
-    /// An enabled node without label or bindings.
-    #[inline]
-    pub fn at(op: Op, site: &'static Location<'static>) -> Self {
-        Self {
-            op,
-            bindings: Bindings::new(),
-            enabled: true,
-            label: None,
-            site,
-        }
-    }
-
-    /// How errors refer to it.
-    pub fn name(&self, id: Option<NodeId>) -> NodeName {
-        NodeName {
-            id,
-            kind: self.op.kind(),
-            kernel: match &self.op {
-                Op::Kernel(launch) => Some(launch.kernel.name.as_str().into()),
-                _ => None,
-            },
-            label: self.label.clone(),
-            site: self.site,
-        }
-    }
-}
-
-/// How errors refer to a node: `kernel node n3 "step" (axpy, added at src/main.rs:10:5)`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeName {
-    /// Its id, once it is in a graph.
-    pub id: Option<NodeId>,
-    /// Its kind.
-    pub kind: OpKind,
-    /// The kernel that it runs.
-    pub kernel: Option<Arc<str>>,
-    /// Its label.
-    pub label: Option<Arc<str>>,
-    /// The line that added it.
-    pub site: &'static Location<'static>,
-}
-
-impl fmt::Display for NodeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} node", self.kind)?;
-        if let Some(id) = self.id {
-            write!(f, " {id}")?;
-        }
-        if let Some(label) = &self.label {
-            write!(f, " {label:?}")?;
-        }
-        match &self.kernel {
-            Some(kernel) => write!(f, " ({kernel}, added at {})", self.site),
-            None => write!(f, " (added at {})", self.site),
-        }
-    }
-}
-
 /// A set of nodes that runs as a whole. Edges never leave their body.
 #[derive(Clone, Debug, Default)]
 pub struct Body {
@@ -197,9 +126,15 @@ pub struct Body {
 }
 
 #[derive(Clone, Debug)]
-struct Entry {
+enum Stored {
     /// Shared, so that a graph is cheap to copy for an executable or a pass.
-    node: Arc<Node>,
+    Alone(Arc<Node>),
+    Packed(Place),
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    node: Stored,
     body: BodyId,
     inputs: SmallVec<[Edge; 2]>,
     outputs: SmallVec<[NodeId; 4]>,
@@ -210,10 +145,13 @@ struct Entry {
 #[derive(Clone)]
 pub struct Graph {
     entries: Chunked<Option<Entry>>,
+    packs: Packs,
     bodies: Vec<Option<Body>>,
     len: usize,
+    /// Whether it has ever had an edge that is not full.
+    starts_early: bool,
     /// The named parameters that it declares.
-    pub parameters: Vec<Parameter>,
+    pub parameters: Arc<Vec<Parameter>>,
     /// Whatever the user wants kept alive with it.
     pub attachments: Vec<Arc<dyn Any + Send + Sync>>,
 }
@@ -222,9 +160,11 @@ impl Default for Graph {
     fn default() -> Self {
         Self {
             entries: Chunked::new(),
+            packs: Packs::default(),
             bodies: vec![Some(Body::default())],
             len: 0,
-            parameters: Vec::new(),
+            starts_early: false,
+            parameters: Arc::default(),
             attachments: Vec::new(),
         }
     }
@@ -235,7 +175,7 @@ impl Index<NodeId> for Graph {
 
     #[inline]
     fn index(&self, id: NodeId) -> &Node {
-        &self.entry(id).node
+        self.shared(id)
     }
 }
 
@@ -245,7 +185,7 @@ impl Graph {
         self.entries.get(id.index())?.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot_mut(&mut self, id: NodeId) -> &mut Option<Entry> {
         self.entries
             .get_mut(id.index())
@@ -257,9 +197,30 @@ impl Graph {
         self.find(id).expect("a live node")
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry_mut(&mut self, id: NodeId) -> &mut Entry {
         self.slot_mut(id).as_mut().expect("a live node")
+    }
+
+    #[inline]
+    fn entries(&self) -> impl Iterator<Item = (NodeId, &Entry)> {
+        (self.entries.iter().enumerate())
+            .filter_map(|(id, entry)| Some((NodeId(id as u32), entry.as_ref()?)))
+    }
+
+    #[inline]
+    fn node_of<'a>(&'a self, entry: &'a Entry) -> &'a Arc<Node> {
+        match &entry.node {
+            Stored::Alone(node) => node,
+            Stored::Packed(place) => self.packs.get(*place).node(),
+        }
+    }
+
+    /// A copy that shares all it can with this graph, and with its own copies.
+    pub fn snapshot(&mut self) -> Self {
+        self.entries.share();
+        self.packs.close();
+        self.clone()
     }
 
     /// The number of nodes, in all bodies.
@@ -285,29 +246,71 @@ impl Graph {
     /// The node, unless it has been removed.
     #[inline]
     pub fn get(&self, id: NodeId) -> Option<&Node> {
-        Some(&self.find(id)?.node)
+        Some(self.node_of(self.find(id)?))
+    }
+
+    /// The node's kind, unless it has been removed.
+    #[inline]
+    pub fn kind(&self, id: NodeId) -> Option<OpKind> {
+        Some(match &self.find(id)?.node {
+            Stored::Alone(node) => node.op.kind(),
+            Stored::Packed(_) => OpKind::Kernel,
+        })
+    }
+
+    /// The node as a launch in a pack, if it is one.
+    #[inline]
+    pub fn packed(&self, id: NodeId) -> Option<PackedLaunch<'_>> {
+        match self.entry(id).node {
+            Stored::Alone(_) => None,
+            Stored::Packed(place) => Some(self.packs.get(place)),
+        }
     }
 
     /// The node, to share with another graph.
     #[inline]
     pub fn shared(&self, id: NodeId) -> &Arc<Node> {
-        &self.entry(id).node
+        self.node_of(self.entry(id))
     }
 
     /// The node, to change it. Its op must keep the same bodies.
     pub fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        Arc::make_mut(&mut self.entry_mut(id).node)
+        Arc::make_mut(self.shared_mut(id))
     }
 
     /// The node as it is shared, to change or replace it. Its op must keep the same bodies.
     #[inline]
     pub fn shared_mut(&mut self, id: NodeId) -> &mut Arc<Node> {
-        &mut self.entry_mut(id).node
+        if let Stored::Packed(place) = self.entry(id).node {
+            self.unpack(place);
+        }
+        match &mut self.entry_mut(id).node {
+            Stored::Alone(node) => node,
+            Stored::Packed(_) => unreachable!("just unpacked"),
+        }
+    }
+
+    /// The whole pack goes, since it would keep what a changed launch no longer uses.
+    fn unpack(&mut self, place: Place) {
+        for launch in self.packs.take(place).launches() {
+            self.entry_mut(launch.id()).node = Stored::Alone(Arc::clone(launch.node()));
+        }
+    }
+
+    /// Gives the node a label.
+    pub fn set_label(&mut self, id: NodeId, label: Arc<str>) {
+        if let Stored::Packed(place) = self.entry(id).node
+            && let Some(own) = self.packs.label_mut(place)
+        {
+            *own = Some(label);
+        } else {
+            self.node_mut(id).label = Some(label);
+        }
     }
 
     /// Puts another node in its place and returns the old one. The op must keep the same bodies.
     pub fn replace(&mut self, id: NodeId, node: Arc<Node>) -> Arc<Node> {
-        std::mem::replace(&mut self.entry_mut(id).node, node)
+        std::mem::replace(self.shared_mut(id), node)
     }
 
     /// How errors refer to the node.
@@ -317,8 +320,30 @@ impl Graph {
 
     /// The nodes of all bodies, by rising id.
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
-        (self.entries.iter().zip(0..))
-            .filter_map(|(entry, id)| Some((NodeId(id), &*entry.as_ref()?.node)))
+        (self.entries()).map(|(id, entry)| (id, &**self.node_of(entry)))
+    }
+
+    /// Its packs of plain launches.
+    pub fn packs(&self) -> impl Iterator<Item = &Pack> {
+        self.packs.iter()
+    }
+
+    /// The nodes that are in no pack, by rising id.
+    pub fn lone_nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        let lone = self.len - self.packs().map(Pack::len).sum::<usize>();
+        let nodes = self.entries().filter_map(|(id, entry)| match &entry.node {
+            Stored::Alone(node) => Some((id, &**node)),
+            Stored::Packed(_) => None,
+        });
+        nodes.take(lone)
+    }
+
+    /// The edges that let their target start early, each with its target.
+    pub fn early_edges(&self) -> impl Iterator<Item = (Edge, NodeId)> {
+        let searched = if self.starts_early { self.len } else { 0 };
+        (self.entries().take(searched))
+            .flat_map(|(id, entry)| entry.inputs.iter().map(move |&edge| (edge, id)))
+            .filter(|(edge, _)| edge.kind != EdgeKind::Full)
     }
 
     /// The nodes directly in a body, in the order in which they were put there.
@@ -396,27 +421,59 @@ impl Graph {
     /// Adds a node after distinct nodes of the same body. It becomes the owner of its op's bodies.
     #[inline]
     pub fn add(&mut self, body: BodyId, node: impl Into<Arc<Node>>, inputs: &[Edge]) -> NodeId {
-        let id = NodeId(u32::try_from(self.entries.len()).expect("fewer than 2^32 nodes"));
         let node = node.into();
+        let id = self.follow(inputs);
         for &owned in node.op.bodies() {
             self.body_mut(owned).owner = Some(id);
         }
-        for input in inputs {
-            self.entry_mut(input.from).outputs.push(id);
+        self.add_entry(id, body, Stored::Alone(node), inputs)
+    }
+
+    /// As [`add`](Self::add) at the top level, for a launch that [may be packed](crate::verify::packable).
+    #[inline(always)]
+    pub fn add_packed(&mut self, launch: &PlainLaunch<'_>, inputs: &[Edge]) -> NodeId {
+        let id = self.follow(inputs);
+        let place = self.packs.push(id, launch);
+        self.add_entry(id, BodyId::ROOT, Stored::Packed(place), inputs)
+    }
+
+    /// The id of the next node, noted at the sources of its edges.
+    #[inline(always)]
+    fn follow(&mut self, inputs: &[Edge]) -> NodeId {
+        let id = NodeId::from_index(self.entries.len());
+        match *inputs {
+            [only] => self.leave(only, id),
+            _ => inputs.iter().for_each(|&input| self.leave(input, id)),
         }
-        self.entries.push(Some(Entry {
-            node,
-            body,
-            inputs: match *inputs {
-                // The usual case, without a call to copy it.
-                [only] => SmallVec::from_buf_and_len([only; 2], 1),
-                _ => SmallVec::from_slice(inputs),
-            },
-            outputs: SmallVec::new(),
-        }));
+        id
+    }
+
+    #[inline(always)]
+    fn add_entry(&mut self, id: NodeId, body: BodyId, node: Stored, inputs: &[Edge]) -> NodeId {
+        let entry = self.entries.push_with(move || {
+            Some(Entry {
+                node,
+                body,
+                inputs: SmallVec::new(),
+                outputs: SmallVec::new(),
+            })
+        });
+        let entry = entry.as_mut().expect("just added");
+        match *inputs {
+            // The usual case, without a call to copy it.
+            [only] => entry.inputs.push(only),
+            _ => entry.inputs.extend_from_slice(inputs),
+        }
         self.len += 1;
         self.enter(body, id);
         id
+    }
+
+    /// Notes an edge at its source.
+    #[inline(always)]
+    fn leave(&mut self, edge: Edge, to: NodeId) {
+        self.starts_early |= edge.kind != EdgeKind::Full;
+        self.entry_mut(edge.from).outputs.push(to);
     }
 
     #[inline]
@@ -455,7 +512,8 @@ impl Graph {
     fn take_with_contents(&mut self, mut pending: Vec<NodeId>) -> Vec<(NodeId, Arc<Node>)> {
         let mut removed = Vec::new();
         while let Some(id) = pending.pop() {
-            let node = self.slot_mut(id).take().expect("a live node").node;
+            let node = Arc::clone(self.shared_mut(id));
+            *self.slot_mut(id) = None;
             for &body in node.op.bodies() {
                 pending.extend(self.nodes_in(body));
                 self.bodies[body.index()] = None;
@@ -493,7 +551,7 @@ impl Graph {
 
     /// Adds an edge that is not there yet, between nodes of one body.
     pub fn add_edge(&mut self, edge: Edge, to: NodeId) {
-        self.entry_mut(edge.from).outputs.push(to);
+        self.leave(edge, to);
         self.entry_mut(to).inputs.push(edge);
     }
 
