@@ -2,13 +2,17 @@
 
 use cuweft_ptx::semantics::Consumer;
 
-use crate::lanes::{LANES, Mask, Row, Rows, bits};
+use crate::lanes::{LANES, Row, Rows, bits};
+use crate::threads::Mask;
 
 /// A destination followed by up to four arguments.
 pub(crate) type Operands = [Rows; 5];
 
 pub(crate) trait Compute: Send + Sync {
     fn apply(&self, file: &mut [Row], threads: &Mask, operands: &Operands);
+
+    /// The result in one thread, of an operation that has no fourth argument.
+    fn once(&self, a: u64, b: u64, c: u64) -> u64;
 }
 
 /// Makes a [`Compute`] of an operation.
@@ -34,6 +38,10 @@ struct ByRow<const N: usize, F: Fn([u64; N]) -> u64>(F);
 impl<const N: usize, F: Fn([u64; N]) -> u64 + Copy + Send + Sync> Compute for ByRow<N, F> {
     fn apply(&self, file: &mut [Row], threads: &Mask, operands: &Operands) {
         whole_rows(self.0, file, threads, operands);
+    }
+
+    fn once(&self, a: u64, b: u64, c: u64) -> u64 {
+        self.0(std::array::from_fn(|i| [a, b, c, 0][i]))
     }
 }
 
@@ -65,5 +73,9 @@ impl<F: Fn([u64; 4]) -> u64 + Send + Sync> Compute for ByLane<F> {
                 file[dst][i] = self.0([file[a][i], file[b][i], file[c][i], file[d][i]]);
             }
         }
+    }
+
+    fn once(&self, a: u64, b: u64, c: u64) -> u64 {
+        self.0([a, b, c, 0])
     }
 }

@@ -1,6 +1,6 @@
-//! Rows of values, and sets of threads.
+//! Rows: one value for each lane of a warp.
 
-use std::ops::{BitAnd, BitOr, Deref, DerefMut, Sub};
+use std::ops::{Deref, DerefMut};
 
 /// The threads in a warp.
 pub(crate) const LANES: usize = 32;
@@ -33,6 +33,11 @@ fn lane_bits() -> &'static Row {
     opaque_row!(|lane| 1 << lane)
 }
 
+#[inline(always)]
+fn lane_numbers() -> &'static Row {
+    opaque_row!(|lane| lane as u64)
+}
+
 impl Row {
     #[inline(always)]
     pub(crate) fn splat(value: u64) -> Self {
@@ -46,6 +51,13 @@ impl Row {
             row[lane] = value(lane);
         }
         row
+    }
+
+    /// `step` times each lane's number.
+    #[inline(always)]
+    pub(crate) fn ramp(step: u64) -> Self {
+        let numbers = lane_numbers();
+        Self::from_fn(|lane| numbers[lane].wrapping_mul(step))
     }
 
     /// Takes the values of `lanes` from `other`.
@@ -75,7 +87,7 @@ impl Row {
     /// Whether each value exceeds the one before by `1 << shift`.
     #[inline(always)]
     pub(crate) fn rises_by(&self, shift: u32) -> bool {
-        let (numbers, mut differences) = (opaque_row!(|lane| lane as u64), 0);
+        let (numbers, mut differences) = (lane_numbers(), 0);
         for lane in 0..LANES {
             differences |= self[lane].wrapping_sub(numbers[lane] << shift) ^ self[0];
         }
@@ -108,11 +120,28 @@ impl DerefMut for Row {
 /// Where an operand's rows lie in a block's register file. A value common to all warps has one row.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rows {
-    pub(crate) first: usize,
-    pub(crate) step: usize,
+    first: usize,
+    step: usize,
 }
 
 impl Rows {
+    /// A row for each warp, from `first` on.
+    #[inline(always)]
+    pub(crate) fn from(first: usize) -> Self {
+        Self { first, step: 1 }
+    }
+
+    /// One row for all warps.
+    #[inline(always)]
+    pub(crate) fn shared(first: usize) -> Self {
+        Self { first, step: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shared(self) -> bool {
+        self.step == 0
+    }
+
     #[inline(always)]
     pub(crate) fn of(self, warp: usize) -> usize {
         self.first + warp * self.step
@@ -139,119 +168,6 @@ pub(crate) fn for_lanes(lanes: u32, mut visit: impl FnMut(usize)) {
     } else {
         for lane in bits(lanes) {
             visit(lane);
-        }
-    }
-}
-
-/// A set of a block's threads.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Mask {
-    lanes: [u32; WARPS],
-    /// A bit for each warp that has lanes.
-    warps: u32,
-}
-
-impl Mask {
-    #[inline(always)]
-    fn new(lanes: [u32; WARPS]) -> Self {
-        let warps = Row::from_fn(|warp| lanes[warp].into()).lanes_where(|lanes| lanes != 0);
-        Self { lanes, warps }
-    }
-
-    /// The first `count` threads.
-    pub(crate) fn first(count: usize) -> Self {
-        let mut mask = Self::default();
-        for warp in 0..count.div_ceil(LANES) {
-            mask.set(warp, !u32::MAX.unbounded_shl((count - warp * LANES) as u32));
-        }
-        mask
-    }
-
-    #[inline(always)]
-    pub(crate) fn lanes(&self, warp: usize) -> u32 {
-        self.lanes[warp]
-    }
-
-    #[inline(always)]
-    pub(crate) fn set(&mut self, warp: usize, lanes: u32) {
-        self.lanes[warp] = lanes;
-        self.warps = self.warps & !(1 << warp) | u32::from(lanes != 0) << warp;
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.warps == 0
-    }
-
-    #[inline(always)]
-    pub(crate) fn count(&self) -> u32 {
-        self.lanes.iter().map(|lanes| lanes.count_ones()).sum()
-    }
-
-    /// One bit for each warp that has a thread in the set.
-    #[inline(always)]
-    pub(crate) fn warp_set(&self) -> u32 {
-        self.warps
-    }
-
-    /// Each warp that has a thread in the set, with its lanes.
-    #[inline(always)]
-    pub(crate) fn warps(&self) -> impl Iterator<Item = (usize, u32)> {
-        bits(self.warps).map(|warp| (warp, self.lanes[warp]))
-    }
-
-    pub(crate) fn threads(&self) -> impl Iterator<Item = usize> {
-        self.warps()
-            .flat_map(|(warp, lanes)| bits(lanes).map(move |lane| warp * LANES + lane))
-    }
-
-    pub(crate) fn first_thread(&self) -> usize {
-        self.threads().next().unwrap_or(0)
-    }
-
-    #[inline(always)]
-    fn combine(mut self, other: Self, combine: impl Fn(u32, u32) -> u32) -> [u32; WARPS] {
-        for warp in 0..WARPS {
-            self.lanes[warp] = combine(self.lanes[warp], other.lanes[warp]);
-        }
-        self.lanes
-    }
-}
-
-impl BitOr for Mask {
-    type Output = Self;
-
-    #[inline(always)]
-    fn bitor(self, other: Self) -> Self {
-        Self {
-            lanes: self.combine(other, |a, b| a | b),
-            warps: self.warps | other.warps,
-        }
-    }
-}
-
-impl BitAnd for Mask {
-    type Output = Self;
-
-    #[inline(always)]
-    fn bitand(self, other: Self) -> Self {
-        if self.warps & other.warps == 0 {
-            Self::default()
-        } else {
-            Self::new(self.combine(other, |a, b| a & b))
-        }
-    }
-}
-
-impl Sub for Mask {
-    type Output = Self;
-
-    #[inline(always)]
-    fn sub(self, other: Self) -> Self {
-        if self.warps & other.warps == 0 {
-            self
-        } else {
-            Self::new(self.combine(other, |a, b| a & !b))
         }
     }
 }

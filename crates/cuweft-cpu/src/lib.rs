@@ -2,7 +2,8 @@
 //!
 //! A [`Module`] lowers each kernel to a program over *rows*: a register of one warp is a row of 32
 //! values, and an instruction runs over all the rows of a block under a mask. That lets the compiler
-//! vectorize it and makes barriers and shuffles natural. Blocks run in parallel.
+//! vectorize it and makes barriers and shuffles natural. Indices, addresses and bounds tests need no
+//! rows at all, since they follow patterns from thread to thread. Blocks run in parallel.
 
 /// Compiles a function for each family of vector instructions, and picks one at run time.
 macro_rules! vectorized {
@@ -22,8 +23,10 @@ mod fault;
 mod lanes;
 pub mod memory;
 mod module;
+mod pattern;
 mod program;
 mod run;
+mod threads;
 
 pub use device::{Checking, Checks, device};
 pub use fault::{Cause, Fault, Site, Use};

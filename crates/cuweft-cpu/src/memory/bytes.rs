@@ -28,6 +28,15 @@ pub(crate) unsafe trait Word: Sized {
         let unused = 64 - 8 * size_of::<Self>();
         ((self.get() << unused) as i64 >> unused) as u64
     }
+
+    #[inline(always)]
+    fn get_extended(&self, is_signed: bool) -> u64 {
+        if is_signed {
+            self.get_signed()
+        } else {
+            self.get()
+        }
+    }
 }
 
 macro_rules! words {

@@ -6,10 +6,13 @@
 use std::sync::{Arc, LazyLock};
 
 use cuweft_ptx::code::AddressOp;
+use cuweft_ptx::semantics::Consumer;
 use cuweft_ptx::syntax::Linkage;
 use cuweft_ptx::{Space, Type, Variable};
 
+use crate::compute::{AcrossLanes, Compute};
 use crate::memory::{Extent, Label};
+use crate::pattern::Rule;
 
 const SHARED_WINDOW: u64 = 1 << 40;
 const LOCAL_WINDOW: u64 = 2 << 40;
@@ -38,6 +41,7 @@ const DYNAMIC_SHARED: u64 = 1 << (RANK_SHIFT - 1);
 const SHARED_GAP: u64 = 8 << 10;
 
 /// The generic address of a state space's address 0.
+#[inline]
 pub(crate) fn window(space: Space) -> u64 {
     match space {
         Space::Shared => SHARED_WINDOW,
@@ -68,30 +72,35 @@ pub(crate) fn within_block(address: u64) -> u64 {
     address % (1 << RANK_SHIFT)
 }
 
-/// The result of `op` on an address and, for `mapa`, a rank.
-pub(super) fn translate(op: AddressOp, address: u64, rank: u64) -> u64 {
-    let narrow = |space| {
-        if window(space) == 0 {
-            address
+/// What `op` makes of an address and a rank, which but for `mapa` is the block's own.
+pub(super) fn translation(op: AddressOp) -> (Box<dyn Compute>, Rule) {
+    let rebased = |start: u64, space| {
+        let ty = if window(space) == 0 {
+            Type::U64
         } else {
-            address & 0xffff_ffff
-        }
+            Type::U32
+        };
+        let mask = ty.extend(u64::MAX);
+        let function = AcrossLanes.simple(move |[address]| start | address & mask);
+        (function, Rule::resized(ty, Type::U64))
     };
-    match op {
-        AddressOp::ToGeneric(space) => window(space) + narrow(space),
-        AddressOp::FromGeneric(space) => narrow(space),
-        AddressOp::IsIn(space) => {
+    let irregular = match op {
+        AddressOp::ToGeneric(space) => return rebased(window(space), space),
+        AddressOp::FromGeneric(space) => return rebased(0, space),
+        AddressOp::IsIn(space) => AcrossLanes.costly(move |[address, ..]| {
             let is_remote = space == Space::Shared && rank_of(address).is_some();
             (space_of(address) == space && !is_remote).into()
+        }),
+        AddressOp::IsInCluster => {
+            AcrossLanes.costly(|[address, ..]| (space_of(address) == Space::Shared).into())
         }
-        AddressOp::IsInCluster => (space_of(address) == Space::Shared).into(),
-        AddressOp::MapToRank => {
+        AddressOp::MapToRank => AcrossLanes.costly(|[address, rank, ..]| {
             let field = (rank & 0xffff_ffff).min(30) + 1;
             address >> 32 << 32 | field << RANK_SHIFT | within_block(address)
-        }
-        // The second argument is the block's own rank.
-        AddressOp::Rank => rank_of(address).unwrap_or(rank),
-    }
+        }),
+        AddressOp::Rank => AcrossLanes.costly(|[address, own, ..]| rank_of(address).unwrap_or(own)),
+    };
+    (irregular, Rule::None)
 }
 
 /// A shared variable's addresses, and where its bytes lie in a block's shared memory.

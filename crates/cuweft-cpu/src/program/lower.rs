@@ -6,17 +6,19 @@
 use cuweft_ptx::code::{
     Address, AddressOp, BarrierOp, Code, Op, Order, Reg, Special, Step, Symbol, SymbolId, Value,
 };
-use cuweft_ptx::semantics::{Consumer, Operation};
+use cuweft_ptx::semantics::Operation;
 use cuweft_ptx::syntax::{self, FunctionKind};
 use cuweft_ptx::{Parameter, Space, Type, Unsupported, Variable};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::link::{Linker, refuse};
 use super::{
-    Access, Action, Argument, Barrier, Call, Callee, Exchange, FRAME_ALIGNMENT, Function,
-    Instruction, MAX_REGISTERS, MAX_STACK_BYTES, ORIGIN, Slot, Uniform, slots, window,
+    Access, Action, Argument, Barrier, Call, Callee, Computation, Exchange, FRAME_ALIGNMENT,
+    Function, Instruction, MAX_REGISTERS, MAX_STACK_BYTES, ORIGIN, Slot, Uniform, slots, window,
 };
 use crate::compute::{AcrossLanes, Compute};
+use crate::pattern::Rule;
 
 type Lowered<T> = Result<T, String>;
 
@@ -34,6 +36,7 @@ struct Lowering<'l, 'a> {
     parameters: Vec<Parameter>,
     homes: Vec<Option<Home>>,
     aliases: Vec<Option<Slot>>,
+    is_read: Vec<bool>,
     slots: Vec<u32>,
     frame_slots: FxHashMap<u64, Slot>,
     function: Function,
@@ -63,6 +66,7 @@ pub(super) fn function<'a>(
         parameters: source.parameters(),
         homes: vec![None; code.symbols.len()],
         aliases: vec![None; code.registers.len()],
+        is_read: slots::are_read(code),
         slots: Vec::new(),
         frame_slots: FxHashMap::default(),
     };
@@ -222,7 +226,12 @@ impl Lowering<'_, '_> {
                     dst: self.register(*dst),
                     high,
                 },
-                _ => self.compute(operation.build(AcrossLanes), *dst, args)?,
+                _ => self.compute(
+                    operation.build(AcrossLanes),
+                    Rule::of(*operation),
+                    *dst,
+                    args,
+                )?,
             },
             Op::Address { op, dst, args } => self.address_op(*op, *dst, args)?,
             Op::Load {
@@ -244,10 +253,7 @@ impl Lowering<'_, '_> {
                 order,
                 values,
             } => {
-                let values = values
-                    .iter()
-                    .map(|&value| self.value(value))
-                    .collect::<Lowered<_>>()?;
+                let values = self.values(values)?;
                 Action::Store(self.access(address, *ty, *order)?, values)
             }
             Op::Atomic {
@@ -284,7 +290,9 @@ impl Lowering<'_, '_> {
             } => Action::Warp(Exchange {
                 op: *op,
                 dst: self.register(*dst),
-                predicate: predicate.map(|register| self.register(register)),
+                predicate: predicate
+                    .filter(|register| self.is_read[register.0 as usize])
+                    .map(|register| self.register(register)),
                 args: [
                     self.value(args[0])?,
                     self.value(args[1])?,
@@ -318,31 +326,33 @@ impl Lowering<'_, '_> {
         })
     }
 
-    fn compute(&mut self, function: Box<dyn Compute>, dst: Reg, args: &[Value]) -> Lowered<Action> {
-        let mut slots = [self.register(dst); 5];
-        for (slot, &arg) in slots[1..].iter_mut().zip(args) {
-            *slot = self.value(arg)?;
-        }
-        Ok(Action::Compute(function, slots))
+    fn compute(
+        &mut self,
+        function: Box<dyn Compute>,
+        rule: Rule,
+        dst: Reg,
+        args: &[Value],
+    ) -> Lowered<Action> {
+        let args = self.values(args)?;
+        Ok(Action::Compute(Computation {
+            function,
+            rule,
+            dst: self.register(dst),
+            args: [0, 1, 2].map(|i| *args.get(i).unwrap_or(&args[0])),
+            fourth: args.get(3).copied(),
+        }))
     }
 
     fn address_op(&mut self, op: AddressOp, dst: Reg, args: &[Value]) -> Lowered<Action> {
-        let args = [
-            args[0],
-            *args
-                .get(1)
-                .unwrap_or(&Value::Special(Special::ClusterCtaRank)),
-        ];
+        let own_rank = Value::Special(Special::ClusterCtaRank);
+        let args = [args[0], *args.get(1).unwrap_or(&own_rank)];
         // A device function's `.param` variables are in local memory.
         let op = match (op, self.is_kernel()) {
             (AddressOp::ToGeneric(Space::Param), false) => AddressOp::ToGeneric(Space::Local),
             _ => op,
         };
-        self.compute(
-            AcrossLanes.costly(move |[a, b, ..]| super::translate(op, a, b)),
-            dst,
-            &args,
-        )
+        let (function, rule) = super::translation(op);
+        self.compute(function, rule, dst, &args)
     }
 
     fn barrier(&mut self, op: BarrierOp, id: Value, threads: Option<Value>) -> Lowered<Barrier> {
@@ -421,6 +431,10 @@ impl Lowering<'_, '_> {
                 }
             },
         })
+    }
+
+    fn values(&mut self, values: &[Value]) -> Lowered<SmallVec<[Slot; 4]>> {
+        values.iter().map(|&value| self.value(value)).collect()
     }
 
     fn frame_address(&mut self, offset: u64) -> Slot {

@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 
 use crate::compute::Compute;
 use crate::module::Image;
+use crate::pattern::Rule;
 pub(crate) use layout::*;
 
 pub(crate) struct Program {
@@ -95,10 +96,23 @@ pub(crate) struct Access {
     pub(crate) order: Order,
 }
 
+impl Access {
+    /// The generic address for a value of the base register.
+    #[inline(always)]
+    pub(crate) fn generic(&self) -> impl Fn(u64) -> u64 {
+        let (start, offset) = (self.space.map_or(0, window), self.offset);
+        let mask = if start == 0 {
+            u64::MAX
+        } else {
+            u32::MAX.into()
+        };
+        move |base| start | base.wrapping_add(offset) & mask
+    }
+}
+
 /// The counterpart of [`cuweft_ptx::code::Op`], with slots for operands.
 pub(crate) enum Action {
-    /// The first slot is the destination.
-    Compute(Box<dyn Compute>, [Slot; 5]),
+    Compute(Computation),
     Load(Access, SmallVec<[Slot; 4]>),
     Store(Access, SmallVec<[Slot; 4]>),
     Atomic {
@@ -131,6 +145,15 @@ pub(crate) enum Action {
     Trap,
     Sleep,
     Nothing,
+}
+
+pub(crate) struct Computation {
+    pub(crate) function: Box<dyn Compute>,
+    pub(crate) rule: Rule,
+    pub(crate) dst: Slot,
+    /// Those that the function lacks repeat the first.
+    pub(crate) args: [Slot; 3],
+    pub(crate) fourth: Option<Slot>,
 }
 
 pub(crate) struct Barrier {

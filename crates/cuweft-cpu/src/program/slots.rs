@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use cuweft_ptx::code::{Code, Reg};
+use cuweft_ptx::code::{Code, Reg, Step};
 
 #[derive(Clone, Copy)]
 struct Life {
@@ -64,6 +64,22 @@ pub(super) fn assign(
     (slots, count)
 }
 
+fn reads(step: &Step) -> impl Iterator<Item = Reg> {
+    let inputs = step.op.inputs().into_iter();
+    let guard = step.guard.map(|guard| guard.register);
+    inputs.filter_map(|value| value.register()).chain(guard)
+}
+
+/// For each register, whether a step or the caller reads it.
+pub(super) fn are_read(code: &Code) -> Vec<bool> {
+    let mut is_read = vec![false; code.registers.len()];
+    let results = code.returns.iter().filter_map(|value| value.register());
+    for register in code.steps.iter().flat_map(reads).chain(results) {
+        is_read[register.0 as usize] = true;
+    }
+    is_read
+}
+
 fn lives(code: &Code, is_target: &[bool]) -> Vec<Option<Life>> {
     let mut lives = vec![None::<Life>; code.registers.len()];
     let whole = Life {
@@ -86,14 +102,7 @@ fn lives(code: &Code, is_target: &[bool]) -> Vec<Option<Life>> {
         if is_target[at] {
             entry = at;
         }
-        let inputs = step
-            .op
-            .inputs()
-            .into_iter()
-            .filter_map(|value| value.register());
-        let reads = inputs
-            .chain(step.guard.map(|guard| guard.register))
-            .map(|r| (r, false));
+        let reads = reads(step).map(|r| (r, false));
         let writes = step
             .op
             .outputs()

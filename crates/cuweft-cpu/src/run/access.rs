@@ -5,17 +5,19 @@ use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Orderin
 use cuweft_ptx::Space;
 use cuweft_ptx::code::Order;
 use cuweft_ptx::semantics::AtomicOp;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::geometry::BlockId;
 use super::grid::Grid;
+use super::registers::Registers;
 use super::step::Running;
 use super::window::{Reach, Window};
 use super::{Stepped, stumble};
 use crate::check::{Checker, Finding, Target, Visit};
-use crate::lanes::{LANES, Mask, Row, Rows, bits, for_lanes};
+use crate::lanes::{LANES, Row, Rows, bits, for_lanes};
 use crate::memory::{Bytes, Word};
-use crate::program::{Access, Slot, window};
+use crate::program::{Access, Slot};
+use crate::threads::{Active, Mask};
 use crate::{Cause, Use};
 
 /// What to do with the words that an access reaches.
@@ -45,24 +47,10 @@ pub(super) struct Watch<'a> {
     pc: usize,
 }
 
-impl Access {
-    /// The generic address for a value of the base register.
-    #[inline(always)]
-    fn generic(&self) -> impl Fn(u64) -> u64 {
-        let (start, offset) = (self.space.map_or(0, window), self.offset);
-        let mask = if start == 0 {
-            u64::MAX
-        } else {
-            u32::MAX.into()
-        };
-        move |base| start | base.wrapping_add(offset) & mask
-    }
-}
-
 impl Running<'_> {
-    /// The memory that the running call can reach, the register file, and the checker if it is on.
+    /// The memory that the running call can reach, its registers, and the checker if it is on.
     #[inline(always)]
-    pub(super) fn reach(&mut self) -> (Reach<'_>, &mut [Row], Option<Watch<'_>>) {
+    pub(super) fn reach(&mut self) -> (Reach<'_>, &mut Registers, Option<Watch<'_>>) {
         let (grid, block, pc, frame) = (self.grid, self.block.id, self.at.pc, self.at.frame);
         let reach = Reach {
             grid,
@@ -79,11 +67,19 @@ impl Running<'_> {
             block,
             pc,
         });
-        (reach, &mut self.block.file, watch)
+        (reach, &mut self.block.registers, watch)
     }
 
-    pub(super) fn load(&mut self, access: &Access, dst: &[Slot], threads: &Mask) -> Stepped {
-        self.transfer(access, Transfer::Load, dst, threads)?;
+    #[inline(always)]
+    pub(super) fn load(&mut self, access: &Access, dst: &[Slot], threads: &Active) -> Stepped {
+        if self.strided(access, Use::Read, dst, threads).is_none() {
+            let base = self.operand(access.base, threads, 0);
+            let rows = dst
+                .iter()
+                .map(|&slot| self.overwrite(slot, threads))
+                .collect();
+            self.transfer(access, Transfer::Load, base, rows, threads)?;
+        }
         if access.order != Order::Weak {
             self.has_polled = true;
             atomic::fence(Ordering::Acquire);
@@ -91,9 +87,15 @@ impl Running<'_> {
         Ok(())
     }
 
-    pub(super) fn store(&mut self, access: &Access, values: &[Slot], threads: &Mask) -> Stepped {
+    #[inline(always)]
+    pub(super) fn store(&mut self, access: &Access, values: &[Slot], threads: &Active) -> Stepped {
         self.release(access);
-        self.transfer(access, Transfer::Store, values, threads)
+        if self.strided(access, Use::Write, values, threads).is_none() {
+            let base = self.operand(access.base, threads, 0);
+            let rows = values.iter().map(|&slot| self.read(slot)).collect();
+            self.transfer(access, Transfer::Store, base, rows, threads)?;
+        }
+        Ok(())
     }
 
     pub(super) fn atomic(
@@ -102,13 +104,16 @@ impl Running<'_> {
         op: AtomicOp,
         dst: Slot,
         [a, b]: [Slot; 2],
-        threads: &Mask,
+        threads: &Active,
     ) -> Stepped {
         self.has_polled = true;
         self.release(access);
-        self.transfer(access, Transfer::Atomic(op), &[dst, a, b], threads)
+        let [base, a, b] = [access.base, a, b].map(|slot| self.read(slot));
+        let rows = smallvec![self.overwrite(dst, threads), a, b];
+        self.transfer(access, Transfer::Atomic(op), base, rows, threads)
     }
 
+    #[inline(always)]
     fn release(&mut self, access: &Access) {
         if matches!(access.order, Order::Release | Order::AcqRel) {
             self.fence();
@@ -125,23 +130,30 @@ impl Running<'_> {
         &mut self,
         access: &Access,
         transfer: Transfer,
-        slots: &[Slot],
+        base: Rows,
+        registers: SmallVec<[Rows; 4]>,
         threads: &Mask,
     ) -> Stepped {
         let count = if matches!(transfer, Transfer::Atomic(_)) {
             1
         } else {
-            slots.len() as u64
+            registers.len() as u64
         };
         let request = Request {
             access,
             transfer,
-            base: self.rows(access.base),
-            registers: slots.iter().map(|&slot| self.rows(slot)).collect(),
+            base,
+            registers,
             bytes: count * u64::from(access.ty.bytes()),
         };
-        let (mut reach, file, mut watch) = self.reach();
-        serve(&request, &mut reach, file, threads, &mut watch)
+        let (mut reach, registers, mut watch) = self.reach();
+        serve(
+            &request,
+            &mut reach,
+            &mut registers.file,
+            threads,
+            &mut watch,
+        )
     }
 
     /// Copies at once, which is one of the times at which a GPU may.

@@ -6,8 +6,9 @@ use super::step::{Flow, Running};
 use super::warp::tally;
 use super::{Stepped, stumble};
 use crate::Cause;
-use crate::lanes::{LANES, Mask, Row, Rows, bits};
+use crate::lanes::{LANES, Row, Rows, bits};
 use crate::program::{Barrier, Slot};
+use crate::threads::Mask;
 
 const BARRIERS: u64 = 16;
 
@@ -118,26 +119,24 @@ impl Running<'_> {
                 return Err(stumble(team.first_thread(), Cause::Invalid(problem.into())));
             }
             let reduce = barrier.reduce.map(|(vote, dst, predicate)| {
-                (
-                    vote,
-                    self.rows(dst),
-                    self.passing(&team, (predicate, false)),
-                )
+                let ayes = self.passing(&team, (predicate, false));
+                let dst = self.cell(dst);
+                (vote, self.block.registers.edit(dst), ayes)
             });
             let pending = self.block.barriers.get(id);
             pending.needed = count
                 .filter(|&count| count > 0)
                 .map(|count| count / LANES as u32);
-            pending.arriving = pending.arriving | team;
+            pending.arriving = pending.arriving | *team;
             if let Some((vote, rows, ayes)) = reduce {
                 pending.ayes = pending.ayes | ayes;
-                pending.reductions.push((vote, rows, team));
+                pending.reductions.push((vote, rows, *team));
             }
             if barrier.waits {
-                pending.waiting = pending.waiting | team;
-                self.block.blocked = self.block.blocked | team;
+                pending.waiting = pending.waiting | *team;
+                self.block.blocked = self.block.blocked | *team;
             }
-            rest = rest - team;
+            rest = rest - *team;
         }
         self.settle_barriers();
         Ok(())
@@ -148,7 +147,7 @@ impl Running<'_> {
         let (block, checker) = (&mut *self.block, &mut self.worker.checker);
         block.barriers.0.retain_mut(|pending| {
             while pending.completes(block.live) {
-                let done = pending.release(&mut block.file);
+                let done = pending.release(&mut block.registers.file);
                 match checker {
                     Some(checker) if (block.live - done).is_empty() => {
                         checker.clocks.sync_block(block.id)

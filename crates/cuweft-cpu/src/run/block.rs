@@ -8,12 +8,14 @@ use std::rc::Rc;
 use super::barrier::Barriers;
 use super::geometry::BlockId;
 use super::grid::{Grid, differs_between_blocks};
+use super::registers::Registers;
 use super::warp::Waiter;
 use super::worker::reserve;
 use crate::Cause;
-use crate::lanes::{Mask, Row, Rows};
-use crate::memory::{Bytes, OutOfMemory};
+use crate::memory::Bytes;
+use crate::pattern::Pattern;
 use crate::program::{Action, Program, Slot};
+use crate::threads::{Mask, Span};
 
 /// Where a call keeps its registers and its local memory.
 #[derive(Clone, Copy, Default)]
@@ -55,13 +57,9 @@ pub(super) struct Group {
 #[derive(Default)]
 pub(super) struct Block {
     pub(super) id: BlockId,
-    /// Uniform rows, then the threads' special registers, then the registers of each call.
-    pub(super) file: Vec<Row>,
-    uniforms: usize,
-    thread_specials: usize,
-    warps: usize,
-    /// The uniform rows that change from block to block.
-    block_rows: Vec<usize>,
+    pub(super) registers: Registers,
+    /// The uniforms that change from block to block.
+    own_uniforms: Vec<u32>,
     pub(super) local: Bytes,
     /// The groups that are not running, the next to run last.
     groups: Vec<Group>,
@@ -80,35 +78,43 @@ pub(super) struct Block {
     pub(super) steps: u64,
 }
 
+fn set_uniform(registers: &mut Registers, index: u32, value: u64) {
+    let cell = registers.cell(Slot::Uniform(index), 0);
+    registers.set_pattern(cell, Pattern::level(value), Span::ALL);
+}
+
 impl Block {
     pub(super) fn footprint(&self) -> usize {
-        size_of_val(&self.file[..]) + self.local.len()
+        size_of_val(&self.registers.file[..]) + self.local.len()
     }
 
     /// Does what holds for every block of the launch.
     pub(super) fn prepare(&mut self, grid: &Grid<'_>) -> Result<(), Cause> {
         let program = grid.program;
-        (self.uniforms, self.thread_specials) =
-            (program.uniforms.len(), program.thread_specials.len());
-        self.warps = grid.warps;
-        self.reserve_registers(program.functions[0].registers)?;
+        self.registers.prepare(program, grid.warps)?;
         reserve(
             &mut self.local,
             program.stack_bytes * grid.threads,
             "local memory",
         )?;
-        self.block_rows.clear();
-        for (row, &uniform) in program.uniforms.iter().enumerate() {
+        self.own_uniforms.clear();
+        for (index, &uniform) in (0..).zip(&program.uniforms) {
             if differs_between_blocks(uniform) {
-                self.block_rows.push(row);
+                self.own_uniforms.push(index);
             } else {
-                self.file[row] = Row::splat(grid.uniform(uniform, self.id));
+                set_uniform(&mut self.registers, index, grid.uniform(uniform, self.id));
             }
         }
-        for (index, &special) in program.thread_specials.iter().enumerate() {
-            let rows = self.rows(Slot::Thread(index as u32), &Frame::default());
+        for (index, &special) in (0..).zip(&program.thread_specials) {
+            let cell = self.registers.cell(Slot::Thread(index), 0);
+            if let Some(pattern) = grid.thread_pattern(special) {
+                self.registers
+                    .set_pattern(cell, pattern, Span::new(0, grid.threads as u32));
+                continue;
+            }
+            let rows = self.registers.edit(cell);
             for warp in 0..grid.warps {
-                self.file[rows.of(warp)] = grid.thread_row(special, warp);
+                self.registers.file[rows.of(warp)] = grid.thread_row(special, warp);
             }
         }
         // Only a fault leaves anything here.
@@ -120,23 +126,13 @@ impl Block {
         Ok(())
     }
 
-    pub(super) fn reserve_registers(&mut self, registers: usize) -> Result<(), OutOfMemory> {
-        let rows = self.uniforms + (self.thread_specials + registers) * self.warps;
-        let missing = rows.saturating_sub(self.file.len());
-        let refused = |_| OutOfMemory {
-            bytes: rows * size_of::<Row>(),
-            name: "registers".into(),
-        };
-        self.file.try_reserve(missing).map_err(refused)?;
-        self.file.resize(self.file.len() + missing, Row::default());
-        Ok(())
-    }
-
     pub(super) fn start(&mut self, grid: &Grid<'_>, id: BlockId) {
-        for &row in &self.block_rows {
-            self.file[row] = Row::splat(grid.uniform(grid.program.uniforms[row], id));
+        self.registers.forget();
+        for &index in &self.own_uniforms {
+            let value = grid.uniform(grid.program.uniforms[index as usize], id);
+            set_uniform(&mut self.registers, index, value);
         }
-        (self.id, self.live, self.steps) = (id, Mask::first(grid.threads), 0);
+        (self.id, self.live, self.steps) = (id, grid.everyone, 0);
         if !self.cluster_arrived.is_empty() || !self.cluster_passed.is_empty() {
             (self.cluster_arrived, self.cluster_passed) = Default::default();
         }
@@ -145,24 +141,6 @@ impl Block {
             at: Position::default(),
             threads: self.live,
         });
-    }
-
-    #[inline(always)]
-    pub(super) fn rows(&self, slot: Slot, frame: &Frame) -> Rows {
-        let per_thread = |index| Rows {
-            first: self.uniforms + index * self.warps,
-            step: 1,
-        };
-        match slot {
-            Slot::Uniform(row) => Rows {
-                first: row as usize,
-                step: 0,
-            },
-            Slot::Thread(index) => per_thread(index as usize),
-            Slot::Register(index) => {
-                per_thread(self.thread_specials + frame.first_register + index as usize)
-            }
-        }
     }
 
     /// Leaves `threads` at `at`, with any that are already there.
@@ -181,6 +159,9 @@ impl Block {
     /// Takes the threads that should run next.
     #[inline(always)]
     pub(super) fn next_group(&mut self) -> Option<Group> {
+        if self.blocked.is_empty() {
+            return self.groups.pop();
+        }
         let index = self
             .groups
             .iter()

@@ -4,9 +4,9 @@ use fish_printf::{Arg, printf_c_locale};
 
 use super::step::Running;
 use super::{Stepped, stumble};
-use crate::lanes::Mask;
 use crate::memory::{self, Allocation};
 use crate::program::{Builtin, Call};
+use crate::threads::Mask;
 use crate::{Cause, Use};
 
 /// The driver's default limit on what kernels allocate.

@@ -6,8 +6,9 @@ use super::block::{Frame, Position};
 use super::step::{Flow, Running};
 use super::{Stepped, stumble};
 use crate::Cause;
-use crate::lanes::{LANES, Mask};
+use crate::lanes::LANES;
 use crate::program::{Action, Argument, Call, Callee, MAX_REGISTERS, ORIGIN};
+use crate::threads::Mask;
 
 impl Running<'_> {
     pub(super) fn call(&mut self, call: &Call, threads: &Mask) -> Stepped<Flow> {
@@ -32,7 +33,7 @@ impl Running<'_> {
                             stumble(team.first_thread(), Cause::Invalid(problem))
                         })?;
                     self.enter(index + 1, call, &team)?;
-                    rest = rest - team;
+                    rest = rest - *team;
                 }
             }
         }
@@ -58,7 +59,8 @@ impl Running<'_> {
             return Err(stumble(threads.first_thread(), Cause::StackOverflow));
         }
         self.block
-            .reserve_registers(registers)
+            .registers
+            .reserve(registers)
             .map_err(|error| stumble(threads.first_thread(), error))?;
         self.pass((&call.args, &outer), (&callee.params, &frame), threads);
         self.at.frame = frame;
@@ -136,7 +138,8 @@ impl Running<'_> {
     ) -> u64 {
         match argument {
             Argument::Register(slot) => {
-                self.block.file[self.block.rows(slot, frame).of(thread / LANES)][thread % LANES]
+                let registers = &self.block.registers;
+                registers.value(registers.cell(slot, frame.first_register), thread as u32)
             }
             Argument::Frame { offset, bytes } => {
                 let (position, len) = self.locate((offset, bytes), frame, thread, word);
@@ -157,8 +160,9 @@ impl Running<'_> {
     ) {
         match argument {
             Argument::Register(slot) => {
-                let row = self.block.rows(slot, frame).of(thread / LANES);
-                self.block.file[row][thread % LANES] = bits;
+                let registers = &mut self.block.registers;
+                let rows = registers.edit(registers.cell(slot, frame.first_register));
+                registers.file[rows.of(thread / LANES)][thread % LANES] = bits;
             }
             Argument::Frame { offset, bytes } => {
                 let (position, len) = self.locate((offset, bytes), frame, thread, word);

@@ -11,7 +11,9 @@ use super::{Launch, Stumble};
 use crate::check::Actor;
 use crate::lanes::{LANES, Row, WARPS};
 use crate::memory::Allocation;
+use crate::pattern::Pattern;
 use crate::program::{MAX_SHARED_BYTES, Program, SharedVariable, Uniform};
+use crate::threads::{Mask, Span};
 use crate::{Cause, Fault};
 
 const MAX_CLUSTER_BLOCKS: u64 = 16;
@@ -27,6 +29,8 @@ pub(super) struct Grid<'a> {
     pub(super) cluster_blocks: usize,
     pub(super) threads: usize,
     pub(super) warps: usize,
+    /// The threads of a block.
+    pub(super) everyone: Mask,
     pub(super) dynamic_shared: SharedVariable,
     /// The bytes from one block's shared memory to the next one's.
     pub(super) shared_stride: usize,
@@ -106,6 +110,7 @@ impl<'a> Grid<'a> {
             cluster_blocks: volume(cluster_shape) as usize,
             threads,
             warps: threads.div_ceil(LANES),
+            everyone: Mask::of(Span::new(0, threads as u32)),
             shared_stride: (dynamic_shared.offset + launch.shared_bytes as usize)
                 .next_multiple_of(32),
             dynamic_shared,
@@ -144,13 +149,20 @@ impl<'a> Grid<'a> {
         }
     }
 
+    /// The pattern of a special register that differs between threads, if it has one in this launch.
+    pub(super) fn thread_pattern(&self, special: Special) -> Option<Pattern> {
+        let Special::Tid(axis) = special else {
+            return None;
+        };
+        match self.launch.block[usize::from(axis)] as usize {
+            1 => Some(Pattern::level(0)),
+            side => (side == self.threads).then_some(Pattern::line(0, 1)),
+        }
+    }
+
     /// A special register that differs between the threads of a block.
     pub(super) fn thread_row(&self, special: Special, warp: usize) -> Row {
-        let first = warp * LANES;
-        if special == Special::Tid(0) && first + LANES <= self.launch.block[0] as usize {
-            return Row::from_fn(|lane| (first + lane) as u64);
-        }
-        Row::from_fn(|lane| self.special(special, BlockId::default(), first + lane))
+        Row::from_fn(|lane| self.special(special, BlockId::default(), warp * LANES + lane))
     }
 
     fn special(&self, special: Special, block: BlockId, thread: usize) -> u64 {

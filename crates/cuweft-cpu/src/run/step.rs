@@ -9,9 +9,9 @@ use super::grid::Grid;
 use super::worker::Worker;
 use super::{Stepped, stumble};
 use crate::check::Clocks;
-use crate::lanes::{LANES, Mask, Row, Rows};
 use crate::memory::Bytes;
 use crate::program::{Action, Slot};
+use crate::threads::{Active, Mask};
 use crate::{Cause, Fault};
 
 /// Passes of a loop that polls before other threads get a turn.
@@ -33,6 +33,8 @@ pub(super) struct Running<'a> {
 pub(super) enum Flow {
     /// They go on to the next one.
     Next,
+    /// They go on at this one.
+    Jump(usize),
     /// Some of them, or of other groups, are now blocked or free.
     Reschedule,
     /// They have exited or been parked elsewhere.
@@ -64,70 +66,19 @@ vectorized! {
     fn run_groups(running: &mut Running<'_>) -> Stepped {
         while let Some(Group { at, threads }) = running.block.next_group() {
             running.at = at;
-            running.run_group(&threads)?;
+            running.run_group(threads)?;
         }
         Ok(())
     }
 }
 
 impl Running<'_> {
-    #[inline(always)]
-    pub(super) fn rows(&self, slot: Slot) -> Rows {
-        self.block.rows(slot, &self.at.frame)
-    }
-
-    #[inline(always)]
-    pub(super) fn row(&self, slot: Slot, warp: usize) -> &Row {
-        &self.block.file[self.rows(slot).of(warp)]
-    }
-
     /// Tells the checker, if it is on, of a synchronization.
     #[inline(always)]
     pub(super) fn synchronize(&mut self, tell: impl FnOnce(&mut Clocks, BlockId)) {
         if let Some(checker) = &mut self.worker.checker {
             tell(&mut checker.clocks, self.block.id);
         }
-    }
-
-    pub(super) fn value(&self, slot: Slot, thread: usize) -> u64 {
-        self.row(slot, thread / LANES)[thread % LANES]
-    }
-
-    pub(super) fn set(&mut self, slot: Slot, threads: &Mask, value: impl Fn(u32) -> u64) {
-        let rows = self.rows(slot);
-        for (warp, lanes) in threads.warps() {
-            self.block.file[rows.of(warp)].blend(&Row::splat(value(lanes)), lanes);
-        }
-    }
-
-    /// Those of `threads` whose `predicate` is true, or with `negated` false.
-    #[inline(always)]
-    pub(super) fn passing(&self, threads: &Mask, (predicate, negated): (Slot, bool)) -> Mask {
-        let (rows, flip) = (self.rows(predicate), if negated { u32::MAX } else { 0 });
-        let mut passing = Mask::default();
-        for (warp, lanes) in threads.warps() {
-            passing.set(
-                warp,
-                lanes & (self.block.file[rows.of(warp)].true_lanes() ^ flip),
-            );
-        }
-        passing
-    }
-
-    /// Those of `threads` that have the same bits under `mask` in `slot` as the first, and those bits.
-    pub(super) fn alike(&self, threads: &Mask, slot: Slot, mask: u64) -> (Mask, u64) {
-        let value = self.value(slot, threads.first_thread()) & mask;
-        let mut alike = Mask::default();
-        for (warp, lanes) in threads.warps() {
-            alike.set(
-                warp,
-                lanes
-                    & self
-                        .row(slot, warp)
-                        .lanes_where(|other| other & mask == value),
-            );
-        }
-        (alike, value)
     }
 
     #[inline(always)]
@@ -143,45 +94,57 @@ impl Running<'_> {
         }
     }
 
+    /// Runs `threads` until they part ways, wait, end, or come to where other threads stand.
     #[inline(always)]
-    fn run_group(&mut self, threads: &Mask) -> Stepped {
-        let instructions = &self.grid.program.instructions;
-        let meeting = self.block.next_meeting(&self.at);
-        let mut steps = 0;
+    fn run_group(&mut self, threads: Mask) -> Stepped {
+        let Some(threads) = &Active::new(threads) else {
+            return Ok(());
+        };
+        let (instructions, steps) = (&self.grid.program.instructions, self.block.steps);
+        let mut meeting = self.block.next_meeting(&self.at);
         let staying = loop {
             let instruction = &instructions[self.at.pc];
-            steps += u64::from(instruction.weight);
-            let guarded;
-            let mut active = threads;
-            if let Some(guard) = instruction.guard {
-                guarded = self.passing(threads, guard);
-                active = &guarded;
-            }
-            let flow = if active.is_empty() {
-                Flow::Next
-            } else {
-                self.execute(&instruction.action, active)?
+            self.block.steps += u64::from(instruction.weight);
+            let some;
+            let active = match instruction.guard {
+                None => Some(threads),
+                Some(guard) => match self.verdict(threads.span(), guard) {
+                    Some(passes) => passes.then_some(threads),
+                    None => {
+                        some = Active::new(self.passing(threads, guard));
+                        some.as_ref()
+                    }
+                },
+            };
+            let (flow, active) = match active {
+                Some(active) => (self.execute(&instruction.action, active)?, active),
+                None => (Flow::Next, threads),
             };
             self.at.pc += 1;
             match flow {
                 Flow::Next if self.at.pc != meeting => {}
-                Flow::Next | Flow::Reschedule => break *threads,
-                Flow::Gone => break *threads - *active,
+                Flow::Next | Flow::Reschedule => break **threads,
+                Flow::Jump(target) if target < meeting && active.count() == threads.count() => {
+                    if std::mem::replace(&mut self.at.pc, target) > target {
+                        meeting = self.block.next_meeting(&self.at);
+                    }
+                }
+                Flow::Jump(target) => {
+                    self.park(target, **active);
+                    break **threads - **active;
+                }
+                Flow::Gone => break **threads - **active,
             }
         };
         self.park(self.at.pc, staying);
-        self.block.steps += steps;
-        self.worker.executed += steps * u64::from(threads.count());
+        self.worker.executed += (self.block.steps - steps) * u64::from(threads.count());
         Ok(())
     }
 
     #[inline(always)]
-    fn execute(&mut self, action: &Action, threads: &Mask) -> Stepped<Flow> {
+    fn execute(&mut self, action: &Action, threads: &Active) -> Stepped<Flow> {
         match action {
-            Action::Compute(function, slots) => {
-                let operands = std::array::from_fn(|i| self.rows(slots[i]));
-                function.apply(&mut self.block.file, threads, &operands);
-            }
+            Action::Compute(computation) => self.compute(computation, threads),
             Action::Load(access, dst) => self.load(access, dst, threads)?,
             Action::Store(access, values) => self.store(access, values, threads)?,
             Action::Atomic {
@@ -199,15 +162,15 @@ impl Running<'_> {
             Action::Fence => self.fence(),
             Action::Barrier(barrier) => return self.barrier(barrier, threads),
             Action::ClusterArrive => {
-                self.block.cluster_arrived = self.block.cluster_arrived | *threads
+                self.block.cluster_arrived = self.block.cluster_arrived | **threads
             }
             Action::ClusterWait => return Ok(self.cluster_wait(threads)),
             Action::Warp(exchange) => return Ok(self.exchange(exchange, threads)),
             Action::ActiveMask(dst) => self.set(*dst, threads, u64::from),
             Action::Clock { dst, high } => self.clock(*dst, *high, threads),
-            Action::Branch(target) => return self.branch(*target, *threads),
+            Action::Branch(target) => return self.branch(*target, threads),
             Action::BranchIndexed(index, targets) => {
-                return self.branch_indexed(*index, targets, *threads);
+                return self.branch_indexed(*index, targets, **threads);
             }
             Action::Call(call) => return self.call(call, threads),
             Action::Return => return Ok(self.leave(threads)),
@@ -220,19 +183,20 @@ impl Running<'_> {
     }
 
     #[inline(always)]
-    fn branch(&mut self, target: usize, threads: Mask) -> Stepped<Flow> {
+    fn branch(&mut self, target: usize, threads: &Mask) -> Stepped<Flow> {
         if target <= self.at.pc {
-            self.check_steps(&threads)?;
+            self.check_steps(threads)?;
             self.polls += u32::from(std::mem::take(&mut self.has_polled));
             // Pausing is also how a block learns that another has ended the launch.
             if self.polls >= POLLS_PER_TURN || self.grid.fault.get().is_some() {
                 self.polls = 0;
-                self.block.polling = self.block.polling | threads;
-                self.block.blocked = self.block.blocked | threads;
+                self.block.polling = self.block.polling | *threads;
+                self.block.blocked = self.block.blocked | *threads;
+                self.park(target, *threads);
+                return Ok(Flow::Gone);
             }
         }
-        self.park(target, threads);
-        Ok(Flow::Gone)
+        Ok(Flow::Jump(target))
     }
 
     #[inline(always)]
@@ -260,8 +224,10 @@ impl Running<'_> {
                 );
                 stumble(alike.first_thread(), Cause::Invalid(problem))
             })?;
-            self.branch(target, alike)?;
-            threads = threads - alike;
+            if let Flow::Jump(target) = self.branch(target, &alike)? {
+                self.park(target, *alike);
+            }
+            threads = threads - *alike;
         }
         Ok(Flow::Gone)
     }

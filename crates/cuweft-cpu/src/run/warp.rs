@@ -6,8 +6,9 @@
 use cuweft_ptx::code::{Shuffle, Vote, WarpOp};
 
 use super::step::{Flow, Running};
-use crate::lanes::{LANES, Mask, Row, Rows, bits};
+use crate::lanes::{LANES, Row, Rows, bits};
 use crate::program::Exchange;
+use crate::threads::Active;
 
 /// Lanes of one warp at an exchange.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ pub(super) struct Waiter {
 
 impl Waiter {
     #[inline(always)]
-    fn deliver(&self, file: &mut [Row], lanes: u32, (values, predicates): &(Row, Row)) {
+    fn deliver(&self, file: &mut [Row], lanes: u32, values: &Row, predicates: &Row) {
         file[self.dst.of(self.warp)].blend(values, lanes);
         if let Some(rows) = self.predicate {
             file[rows.of(self.warp)].blend(predicates, lanes);
@@ -33,7 +34,7 @@ impl Waiter {
 
 impl Running<'_> {
     #[inline(always)]
-    pub(super) fn exchange(&mut self, exchange: &Exchange, threads: &Mask) -> Flow {
+    pub(super) fn exchange(&mut self, exchange: &Exchange, threads: &Active) -> Flow {
         let Exchange {
             op,
             dst,
@@ -41,9 +42,18 @@ impl Running<'_> {
             args: [a, b, c],
             members,
         } = *exchange;
-        let inputs = [self.rows(a), self.rows(b), self.rows(c), self.rows(members)];
-        let (dst, predicate) = (self.rows(dst), predicate.map(|slot| self.rows(slot)));
+        let inputs = [self.read(a), self.read(b), self.read(c), self.read(members)];
+        let dst = self.overwrite(dst, threads);
+        let predicate = predicate.map(|slot| self.overwrite(slot, threads));
         let mut flow = Flow::Next;
+        // Nearly every shuffle moves values the same way in all warps.
+        let row = |input: usize| &self.block.registers.file[inputs[input].of(0)];
+        let common = match op {
+            WarpOp::Shuffle(kind) if inputs[1].is_shared() && inputs[2].is_shared() => {
+                Some(Sources::of(kind, row(1), row(2)))
+            }
+            _ => None,
+        };
         for (warp, lanes) in threads.warps() {
             let waiter = Waiter {
                 op,
@@ -53,11 +63,22 @@ impl Running<'_> {
                 dst,
                 predicate,
             };
-            let inputs: [&Row; 4] = std::array::from_fn(|i| &self.block.file[inputs[i].of(warp)]);
+            let inputs: [&Row; 4] =
+                std::array::from_fn(|i| &self.block.registers.file[inputs[i].of(warp)]);
             let absent = self.block.live.lanes(warp) & !lanes;
             if absent == 0 || lanes & missing_someone(inputs[3], absent) == 0 {
-                let results = compute(op, inputs, lanes);
-                waiter.deliver(&mut self.block.file, lanes, &results);
+                if let Some(sources) = &common {
+                    let values = sources.pick(inputs[0]);
+                    waiter.deliver(
+                        &mut self.block.registers.file,
+                        lanes,
+                        &values,
+                        &sources.valid,
+                    );
+                } else {
+                    let (values, predicates) = compute(op, inputs, lanes);
+                    waiter.deliver(&mut self.block.registers.file, lanes, &values, &predicates);
+                }
             } else {
                 self.block.waiters.push(waiter);
                 self.block
@@ -89,13 +110,18 @@ impl Running<'_> {
             for peer in block.waiters.iter_mut().filter(is_peer) {
                 present |= peer.lanes;
                 for (input, rows) in inputs.iter_mut().zip(peer.inputs) {
-                    input.blend(&block.file[rows.of(warp)], peer.lanes);
+                    input.blend(&block.registers.file[rows.of(warp)], peer.lanes);
                 }
             }
             let ready = complete_teams(&inputs[3], present, block.live.lanes(warp));
-            let results = compute(op, inputs.each_ref(), ready);
+            let (values, predicates) = compute(op, inputs.each_ref(), ready);
             for peer in block.waiters.iter_mut().filter(is_peer) {
-                peer.deliver(&mut block.file, peer.lanes & ready, &results);
+                peer.deliver(
+                    &mut block.registers.file,
+                    peer.lanes & ready,
+                    &values,
+                    &predicates,
+                );
                 peer.lanes &= !ready;
             }
             block.blocked.set(warp, block.blocked.lanes(warp) & !ready);
@@ -134,44 +160,48 @@ pub(super) fn tally(vote: Vote, ayes: u32, all: u32) -> u64 {
 /// Each lane's value and predicate.
 #[inline(always)]
 fn compute(op: WarpOp, [a, b, c, members]: [&Row; 4], present: u32) -> (Row, Row) {
-    match op {
-        WarpOp::Shuffle(Shuffle::Up) => {
-            shuffle(a, b, c, |lane, b, _| lane - b, |j, bound| j >= bound)
-        }
-        WarpOp::Shuffle(Shuffle::Down) => {
-            shuffle(a, b, c, |lane, b, _| lane + b, |j, bound| j <= bound)
-        }
-        WarpOp::Shuffle(Shuffle::Butterfly) => {
-            shuffle(a, b, c, |lane, b, _| lane ^ b, |j, bound| j <= bound)
-        }
-        WarpOp::Shuffle(Shuffle::Index) => shuffle(
-            a,
-            b,
-            c,
-            |lane, b, segment| lane & segment | b & !segment,
-            |j, bound| j <= bound,
-        ),
-        _ => among_members(op, a, members, present),
-    }
+    let WarpOp::Shuffle(kind) = op else {
+        return among_members(op, a, members, present);
+    };
+    let sources = Sources::of(kind, b, c);
+    (sources.pick(a), sources.valid)
 }
 
-#[inline(always)]
-fn shuffle(
-    values: &Row,
-    b: &Row,
-    c: &Row,
-    source: impl Fn(i64, i64, i64) -> i64,
-    is_within: impl Fn(i64, i64) -> bool,
-) -> (Row, Row) {
-    let (mut sources, mut valid) = (Row::default(), Row::default());
-    for i in 0..LANES {
-        let (lane, segment) = (i as i64, (c[i] >> 8 & 31) as i64);
-        let bound = lane & segment | (c[i] & 31) as i64 & !segment;
-        let j = source(lane, (b[i] & 31) as i64, segment);
-        valid[i] = is_within(j, bound).into();
-        sources[i] = if is_within(j, bound) { j } else { lane } as u64;
+/// The lane that each lane of a shuffle reads, and whether that is the one it asked for.
+struct Sources {
+    lanes: [u8; LANES],
+    valid: Row,
+}
+
+impl Sources {
+    #[inline(always)]
+    fn of(kind: Shuffle, b: &Row, c: &Row) -> Self {
+        let (mut lanes, mut valid) = ([0; LANES], Row::default());
+        for i in 0..LANES {
+            let (lane, b, segment) = (i as i8, b[i] as i8 & 31, (c[i] >> 8) as i8 & 31);
+            let bound = lane & segment | c[i] as i8 & 31 & !segment;
+            let source = match kind {
+                Shuffle::Up => lane - b,
+                Shuffle::Down => lane + b,
+                Shuffle::Butterfly => lane ^ b,
+                Shuffle::Index => lane & segment | b & !segment,
+            };
+            let is_within = if kind == Shuffle::Up {
+                source >= bound
+            } else {
+                source <= bound
+            };
+            valid[i] = is_within.into();
+            lanes[i] = if is_within { source } else { lane } as u8;
+        }
+        Self { lanes, valid }
     }
-    (Row::from_fn(|i| values[sources[i] as usize % LANES]), valid)
+
+    /// Out of line it gets plain loads, which beat the gather instructions that inlining would bring.
+    #[inline(never)]
+    fn pick(&self, values: &Row) -> Row {
+        Row::from_fn(|lane| values[usize::from(self.lanes[lane]) % LANES])
+    }
 }
 
 fn among_members(op: WarpOp, a: &Row, members: &Row, present: u32) -> (Row, Row) {

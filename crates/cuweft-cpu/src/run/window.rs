@@ -11,6 +11,7 @@ use crate::check::Target;
 use crate::lanes::{LANES, Row, bits};
 use crate::memory::{self, AccessError, Bytes, Extent, Place, Region, Violation};
 use crate::program::{ORIGIN, rank_of, space_of, window, within_block};
+use crate::threads::Span;
 
 /// The allocations that a worker has touched in this launch, by rising address.
 #[derive(Default)]
@@ -21,7 +22,7 @@ impl Regions {
         self.0.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     fn get(
         &mut self,
         address: u64,
@@ -34,6 +35,17 @@ impl Regions {
         if after > 0 && self.0[after - 1].extent.holds(address, bytes) {
             return Ok(&self.0[after - 1]);
         }
+        self.add(after, address, bytes, is_checked)
+    }
+
+    #[inline(never)]
+    fn add(
+        &mut self,
+        after: usize,
+        address: u64,
+        bytes: u64,
+        is_checked: bool,
+    ) -> Result<&Arc<Region>, AccessError> {
         let region = memory::find(address, bytes)?;
         if !is_checked {
             // Nothing records which bytes this launch writes.
@@ -68,6 +80,13 @@ pub(super) struct Window<'a> {
     /// Where `address` lies in `bytes` for thread 0, and how much further for each next thread.
     offset: usize,
     stride: usize,
+}
+
+/// Evenly spaced places in some memory, one for each thread of a span.
+pub(super) struct Stride<'a> {
+    pub(super) bytes: &'a Bytes,
+    pub(super) first: usize,
+    pub(super) step: isize,
 }
 
 impl Reach<'_> {
@@ -162,6 +181,25 @@ impl Reach<'_> {
 }
 
 impl Window<'_> {
+    /// The places of `threads`, if all are valid. The first thread's `address` is known to be, and
+    /// each next one's is `step` further.
+    #[inline(always)]
+    pub(super) fn stride(
+        &self,
+        address: u64,
+        step: i64,
+        bytes: u64,
+        threads: Span,
+    ) -> Option<Stride<'_>> {
+        let distance = step.checked_mul((threads.len() - 1).into())?;
+        let last = (address - self.address).checked_add_signed(distance)?;
+        (last <= self.len - bytes && step.cast_unsigned() & (bytes - 1) == 0).then(|| Stride {
+            bytes: self.bytes,
+            first: self.position(address, threads.first() as usize),
+            step: step as isize + self.stride as isize,
+        })
+    }
+
     /// Each lane's position in [`Self::bytes`], and the lanes for which it is valid.
     #[inline(always)]
     pub(super) fn locate(&self, addresses: &Row, bytes: u64, warp: usize) -> (Row, u32) {

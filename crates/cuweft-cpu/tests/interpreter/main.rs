@@ -3,6 +3,7 @@
 
 mod control;
 mod faults;
+mod patterns;
 
 use std::sync::Arc;
 
@@ -15,8 +16,8 @@ fn load(text: &str) -> Module {
 
 /// A module whose kernel `k` runs `body` from line 10 on, with `%out` pointing at the buffer, `%t`
 /// and `%b` holding the thread and block, and `%mine` pointing at the thread's own word.
-fn module(declarations: &str, body: &str) -> Module {
-    load(&format!(
+fn text(declarations: &str, body: &str) -> String {
+    format!(
         ".version 8.4\n.target sm_90\n.address_size 64\n{}
          .entry k(.param .u64 out) {{
          .reg .b32 %t, %b, %r<9>; .reg .b64 %out, %mine, %rd<9>; .reg .pred %p<9>;
@@ -25,7 +26,11 @@ fn module(declarations: &str, body: &str) -> Module {
          mad.wide.u32 %mine, %r0, 4, %out;
          {body} }}",
         declarations.replace('\n', " ")
-    ))
+    )
+}
+
+fn module(declarations: &str, body: &str) -> Module {
+    load(&text(declarations, body))
 }
 
 fn kernel(declarations: &str, body: &str) -> Kernel {

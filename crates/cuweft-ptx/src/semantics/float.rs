@@ -6,7 +6,7 @@
 use rustc_apfloat::ieee::Double;
 use rustc_apfloat::{Float, Round};
 
-use super::format::{Format, SIGN, sum};
+use super::format::{Format, SIGN, small_float, sum, whole_bits};
 use super::{Class, Consumer, FloatOp, Mode, Outcomes, Rounding};
 use crate::types::Type;
 
@@ -243,16 +243,14 @@ fn extreme(op: FloatOp, a: f64, b: f64) -> f64 {
 /// 2 to the power of `x`, to 32 bits over the range of `f32`. Unlike the library's, it vectorizes.
 #[inline(always)]
 fn exp2(x: f64) -> f64 {
-    // Adding this leaves the nearest whole number in the low bits.
-    const ROUNDER: f64 = (3u64 << 51) as f64;
     let x = x.clamp(-300.0, 300.0);
-    let rounded = x + ROUNDER;
-    let y = (x - (rounded - ROUNDER)) * std::f64::consts::LN_2;
-    let mut series = 1.0;
-    for n in (1..=8).rev() {
-        series = 1.0 + series * (y * (1.0 / f64::from(n)));
-    }
-    series * double(rounded.to_bits().wrapping_add(1023) << 52)
+    let whole = whole_bits(x);
+    let y = (x - small_float(whole)) * std::f64::consts::LN_2;
+    // Written out, since a loop here keeps the loop over lanes from being vectorized.
+    let term = |n: f64, rest: f64| 1.0 + rest * (y * (1.0 / n));
+    let tail = term(5.0, term(6.0, term(7.0, term(8.0, 1.0))));
+    let series = term(1.0, term(2.0, term(3.0, term(4.0, tail))));
+    series * double(whole.wrapping_add(1023) << 52)
 }
 
 impl Class {

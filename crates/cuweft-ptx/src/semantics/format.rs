@@ -14,6 +14,22 @@ fn power_of_two(exponent: i64) -> f64 {
     f64::from_bits(((1023 + exponent) as u64) << 52)
 }
 
+/// Added to a number of less than 51 bits, this leaves the nearest whole number in the low bits. Unlike
+/// a cast, that vectorizes.
+const ROUNDER: f64 = (3u64 << 51) as f64;
+
+/// The signed integer nearest to a small `value`.
+#[inline(always)]
+pub(super) fn whole_bits(value: f64) -> u64 {
+    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits())
+}
+
+/// The value of a small signed integer.
+#[inline(always)]
+pub(super) fn small_float(bits: u64) -> f64 {
+    f64::from_bits(bits.wrapping_add(ROUNDER.to_bits())) - ROUNDER
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Format {
     fraction_bits: u32,

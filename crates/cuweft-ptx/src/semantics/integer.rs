@@ -1,5 +1,6 @@
 //! Integer and bit operations.
 
+use super::format::{small_float, whole_bits};
 use super::{Consumer, IntOp, Outcomes, Overshoot, Permutation};
 use crate::types::Type;
 
@@ -110,6 +111,8 @@ pub(super) fn build<C: Consumer>(op: IntOp, ty: Type, consumer: C) -> C::Output 
         Pack => simple!(consumer, |[a, b]| a & width.mask | b.wrapping_shl(bits)),
         MulHi => consumer
             .costly(move |[a, b, ..]| (width.number(a).wrapping_mul(width.number(b)) >> 64) as u64),
+        Div if bits <= 32 => simple!(consumer, |[a, b]| divide_narrow(width, a, b).0),
+        Rem if bits <= 32 => simple!(consumer, |[a, b]| divide_narrow(width, a, b).1),
         Div => consumer.costly(move |[a, b, ..]| divide(width, a, b).0),
         Rem => consumer.costly(move |[a, b, ..]| divide(width, a, b).1),
         AddSat => {
@@ -186,6 +189,19 @@ fn divide(width: Width, a: u64, b: u64) -> (u64, u64) {
             (a as i64).wrapping_div(b as i64) as u64,
             (a as i64).wrapping_rem(b as i64) as u64,
         )
+    }
+}
+
+/// [`divide`] for at most 32 bits, which vectorizes. No such quotient is so near a whole number that
+/// rounding it to `f64` would cross one.
+#[inline(always)]
+fn divide_narrow(width: Width, a: u64, b: u64) -> (u64, u64) {
+    let (a, b) = (width.extend(a), width.extend(b));
+    let quotient = whole_bits((small_float(a) / small_float(b)).trunc());
+    if b == 0 {
+        (u64::MAX, u64::MAX)
+    } else {
+        (quotient, a.wrapping_sub(quotient.wrapping_mul(b)))
     }
 }
 
