@@ -26,6 +26,7 @@ mod module;
 mod pattern;
 mod program;
 mod run;
+mod shuffle;
 mod threads;
 
 pub use device::{Checking, Checks, device};

@@ -30,8 +30,8 @@ pub(crate) const FRAME_ALIGNMENT: usize = 64;
 pub(crate) const MAX_SHARED_BYTES: usize = 1 << 20;
 /// A thread's local memory.
 pub(crate) const MAX_STACK_BYTES: usize = 512 << 10;
-/// A kernel's parameters.
-pub(crate) const MAX_PARAMETER_BYTES: usize = 1 << 20;
+/// A kernel's parameters, as on a GPU.
+pub(crate) const MAX_PARAMETER_BYTES: usize = 32_764;
 /// The values that a thread holds at once, over all its calls.
 pub(crate) const MAX_REGISTERS: usize = 1 << 15;
 

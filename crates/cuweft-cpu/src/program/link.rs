@@ -57,7 +57,9 @@ impl Program {
         if parameter_bytes > MAX_PARAMETER_BYTES {
             return Err(refuse(
                 kernel,
-                format!("its parameters exceed {MAX_PARAMETER_BYTES} bytes"),
+                format!(
+                    "its parameters take {parameter_bytes} bytes; the limit is {MAX_PARAMETER_BYTES}"
+                ),
             ));
         }
         let mut linker = Linker::new(&image, kernel);
@@ -122,6 +124,15 @@ impl<'a> Linker<'a> {
 
     pub(super) fn constant(&mut self, bits: u64) -> Slot {
         self.uniform(Uniform::Constant(bits))
+    }
+
+    pub(super) fn constant_in(&self, slot: Slot) -> Option<u64> {
+        match slot {
+            Slot::Uniform(index) if let Uniform::Constant(bits) = self.uniforms[index as usize] => {
+                Some(bits)
+            }
+            Slot::Uniform(_) | Slot::Thread(_) | Slot::Register(_) => None,
+        }
     }
 
     pub(super) fn special(&mut self, special: Special) -> Slot {

@@ -5,6 +5,7 @@
 
 use cuweft_ptx::code::{
     Address, AddressOp, BarrierOp, Code, Op, Order, Reg, Special, Step, Symbol, SymbolId, Value,
+    WarpOp,
 };
 use cuweft_ptx::semantics::Operation;
 use cuweft_ptx::syntax::{self, FunctionKind};
@@ -18,7 +19,9 @@ use super::{
     Function, Instruction, MAX_REGISTERS, MAX_STACK_BYTES, ORIGIN, Slot, Uniform, slots, window,
 };
 use crate::compute::{AcrossLanes, Compute};
+use crate::lanes::Row;
 use crate::pattern::Rule;
+use crate::shuffle::Sources;
 
 type Lowered<T> = Result<T, String>;
 
@@ -287,19 +290,7 @@ impl Lowering<'_, '_> {
                 predicate,
                 args,
                 members,
-            } => Action::Warp(Exchange {
-                op: *op,
-                dst: self.register(*dst),
-                predicate: predicate
-                    .filter(|register| self.is_read[register.0 as usize])
-                    .map(|register| self.register(register)),
-                args: [
-                    self.value(args[0])?,
-                    self.value(args[1])?,
-                    self.value(args[2])?,
-                ],
-                members: self.value(*members)?,
-            }),
+            } => Action::Warp(self.exchange(*op, (*dst, *predicate), args, *members)?),
             Op::Call {
                 callee,
                 args,
@@ -353,6 +344,31 @@ impl Lowering<'_, '_> {
         };
         let (function, rule) = super::translation(op);
         self.compute(function, rule, dst, &args)
+    }
+
+    fn exchange(
+        &mut self,
+        op: WarpOp,
+        (dst, predicate): (Reg, Option<Reg>),
+        args: &[Value; 3],
+        members: Value,
+    ) -> Lowered<Exchange> {
+        let [a, b, c] = args.map(|arg| self.value(arg));
+        let args = [a?, b?, c?];
+        let row = |slot| self.linker.constant_in(slot).map(Row::splat);
+        let sources = match (op, row(args[1]), row(args[2])) {
+            (WarpOp::Shuffle(kind), Some(b), Some(c)) => Some(Box::new(Sources::of(kind, &b, &c))),
+            _ => None,
+        };
+        let predicate = predicate.filter(|register| self.is_read[register.0 as usize]);
+        Ok(Exchange {
+            op,
+            dst: self.register(dst),
+            predicate: predicate.map(|register| self.register(register)),
+            args,
+            members: self.value(members)?,
+            sources,
+        })
     }
 
     fn barrier(&mut self, op: BarrierOp, id: Value, threads: Option<Value>) -> Lowered<Barrier> {

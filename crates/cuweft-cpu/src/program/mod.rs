@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 use crate::compute::Compute;
 use crate::module::Image;
 use crate::pattern::Rule;
+use crate::shuffle::Sources;
 pub(crate) use layout::*;
 
 pub(crate) struct Program {
@@ -170,6 +171,8 @@ pub(crate) struct Exchange {
     pub(crate) predicate: Option<Slot>,
     pub(crate) args: [Slot; 3],
     pub(crate) members: Slot,
+    /// Those of a shuffle by constants.
+    pub(crate) sources: Option<Box<Sources>>,
 }
 
 pub(crate) struct Call {

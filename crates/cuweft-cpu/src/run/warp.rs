@@ -3,11 +3,12 @@
 //! Usually all the members of an exchange run it together. Otherwise each waits for the rest, which
 //! may come from another instruction of the same kind.
 
-use cuweft_ptx::code::{Shuffle, Vote, WarpOp};
+use cuweft_ptx::code::{Vote, WarpOp};
 
 use super::step::{Flow, Running};
-use crate::lanes::{LANES, Row, Rows, bits};
+use crate::lanes::{Row, Rows, bits};
 use crate::program::Exchange;
+use crate::shuffle::Sources;
 use crate::threads::Active;
 
 /// Lanes of one warp at an exchange.
@@ -23,6 +24,21 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
+    /// Carries out an exchange whose members are all here. A shuffle may come with its sources.
+    #[inline(always)]
+    fn complete(&self, file: &mut [Row], sources: Option<&Sources>) {
+        let (warp, lanes) = (self.warp, self.lanes);
+        if let (Some(sources), u32::MAX, None) = (sources, lanes, self.predicate)
+            && let Ok([values, dst]) =
+                file.get_disjoint_mut([self.inputs[0].of(warp), self.dst.of(warp)])
+        {
+            return sources.pick(values, dst);
+        }
+        let inputs = std::array::from_fn(|i| &file[self.inputs[i].of(warp)]);
+        let (values, predicates) = compute(self.op, inputs, lanes);
+        self.deliver(file, lanes, &values, &predicates);
+    }
+
     #[inline(always)]
     fn deliver(&self, file: &mut [Row], lanes: u32, values: &Row, predicates: &Row) {
         file[self.dst.of(self.warp)].blend(values, lanes);
@@ -41,19 +57,12 @@ impl Running<'_> {
             predicate,
             args: [a, b, c],
             members,
+            ref sources,
         } = *exchange;
         let inputs = [self.read(a), self.read(b), self.read(c), self.read(members)];
         let dst = self.overwrite(dst, threads);
         let predicate = predicate.map(|slot| self.overwrite(slot, threads));
         let mut flow = Flow::Next;
-        // Nearly every shuffle moves values the same way in all warps.
-        let row = |input: usize| &self.block.registers.file[inputs[input].of(0)];
-        let common = match op {
-            WarpOp::Shuffle(kind) if inputs[1].is_shared() && inputs[2].is_shared() => {
-                Some(Sources::of(kind, row(1), row(2)))
-            }
-            _ => None,
-        };
         for (warp, lanes) in threads.warps() {
             let waiter = Waiter {
                 op,
@@ -63,22 +72,10 @@ impl Running<'_> {
                 dst,
                 predicate,
             };
-            let inputs: [&Row; 4] =
-                std::array::from_fn(|i| &self.block.registers.file[inputs[i].of(warp)]);
+            let members = &self.block.registers.file[inputs[3].of(warp)];
             let absent = self.block.live.lanes(warp) & !lanes;
-            if absent == 0 || lanes & missing_someone(inputs[3], absent) == 0 {
-                if let Some(sources) = &common {
-                    let values = sources.pick(inputs[0]);
-                    waiter.deliver(
-                        &mut self.block.registers.file,
-                        lanes,
-                        &values,
-                        &sources.valid,
-                    );
-                } else {
-                    let (values, predicates) = compute(op, inputs, lanes);
-                    waiter.deliver(&mut self.block.registers.file, lanes, &values, &predicates);
-                }
+            if absent == 0 || lanes & missing_someone(members, absent) == 0 {
+                waiter.complete(&mut self.block.registers.file, sources.as_deref());
             } else {
                 self.block.waiters.push(waiter);
                 self.block
@@ -163,45 +160,9 @@ fn compute(op: WarpOp, [a, b, c, members]: [&Row; 4], present: u32) -> (Row, Row
     let WarpOp::Shuffle(kind) = op else {
         return among_members(op, a, members, present);
     };
-    let sources = Sources::of(kind, b, c);
-    (sources.pick(a), sources.valid)
-}
-
-/// The lane that each lane of a shuffle reads, and whether that is the one it asked for.
-struct Sources {
-    lanes: [u8; LANES],
-    valid: Row,
-}
-
-impl Sources {
-    #[inline(always)]
-    fn of(kind: Shuffle, b: &Row, c: &Row) -> Self {
-        let (mut lanes, mut valid) = ([0; LANES], Row::default());
-        for i in 0..LANES {
-            let (lane, b, segment) = (i as i8, b[i] as i8 & 31, (c[i] >> 8) as i8 & 31);
-            let bound = lane & segment | c[i] as i8 & 31 & !segment;
-            let source = match kind {
-                Shuffle::Up => lane - b,
-                Shuffle::Down => lane + b,
-                Shuffle::Butterfly => lane ^ b,
-                Shuffle::Index => lane & segment | b & !segment,
-            };
-            let is_within = if kind == Shuffle::Up {
-                source >= bound
-            } else {
-                source <= bound
-            };
-            valid[i] = is_within.into();
-            lanes[i] = if is_within { source } else { lane } as u8;
-        }
-        Self { lanes, valid }
-    }
-
-    /// Out of line it gets plain loads, which beat the gather instructions that inlining would bring.
-    #[inline(never)]
-    fn pick(&self, values: &Row) -> Row {
-        Row::from_fn(|lane| values[usize::from(self.lanes[lane]) % LANES])
-    }
+    let (sources, mut values) = (Sources::of(kind, b, c), Row::default());
+    sources.pick(a, &mut values);
+    (values, sources.valid)
 }
 
 fn among_members(op: WarpOp, a: &Row, members: &Row, present: u32) -> (Row, Row) {

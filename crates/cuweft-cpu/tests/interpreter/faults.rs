@@ -110,6 +110,19 @@ fn limits_are_refused_before_anything_runs() {
         let refusal = module("", body).kernel("k").unwrap_err().to_string();
         assert!(refusal.contains(expected), "{refusal}");
     }
+    let taking = |bytes: u32| {
+        module(
+            &format!(".entry wide(.param .b8 p[{bytes}]) {{ ret; }}"),
+            "",
+        )
+        .kernel("wide")
+    };
+    assert!(taking(32_764).is_ok());
+    let refusal = taking(32_765).unwrap_err().to_string();
+    assert!(
+        refusal.contains("32765 bytes; the limit is 32764"),
+        "{refusal}"
+    );
     let declares_many = kernel(
         "",
         ".reg .b32 %x<4000000000>; mov.b32 %x3999999999, 7; st.u32 [%mine], %x3999999999;",
