@@ -147,7 +147,7 @@ fn outputs(ways: &[Way], runners: &[&mut dyn Runner]) -> Result<(Outputs, bool)>
 
 #[cfg(test)]
 mod tests {
-    use cuweft::Device;
+    use cuweft::{Device, PlanFor};
 
     use super::*;
     use crate::workloads::{Sizes, cases};
@@ -155,7 +155,8 @@ mod tests {
     #[test]
     fn every_workload_matches_its_reference_with_the_same_bits_in_every_way() -> Result<()> {
         let device = Device::best()?;
-        let bench = Bench {
+        let machines = [PlanFor::Gpu(device.info().architecture), PlanFor::Cpu];
+        let mut bench = Bench {
             gpu: Gpu::of(&device)?,
             session: Session::new(device)?,
             options: ExecOptions::default(),
@@ -163,9 +164,13 @@ mod tests {
             extra: vec![Way::Eager, Way::Unoptimized],
         };
         for case in cases(Sizes::Small, &[], &bench.session.device) {
-            let comparison = bench.compare(&(case.build)()?).context(case.workload)?;
-            assert!(comparison.identical, "{}", case.workload);
-            assert_eq!(comparison.baseline().is_some(), bench.gpu.is_some());
+            let workload = (case.build)()?;
+            for machine in machines {
+                bench.options.optimizer.plan_for = machine;
+                let comparison = bench.compare(&workload).context(case.workload)?;
+                assert!(comparison.identical, "{} for {machine:?}", case.workload);
+                assert_eq!(comparison.baseline().is_some(), bench.gpu.is_some());
+            }
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use cuweft::{Device, ExecOptions, Level, Pass, PlanStore};
+use cuweft::{Device, ExecOptions, Level, Pass, PlanFor, PlanStore};
 use rayon::prelude::*;
 
 use compare::{Bench, Way};
@@ -48,6 +48,9 @@ struct Options {
     /// Run only small sizes, as on the CPU
     #[arg(long)]
     small: bool,
+    /// Run a GPU's sizes even on the CPU
+    #[arg(long, conflicts_with = "small")]
+    large: bool,
     /// Measure the host's costs instead: building, updating and planning large graphs
     #[arg(long, conflicts_with_all = ["filters", "matrix", "json"])]
     costs: bool,
@@ -75,7 +78,7 @@ struct Options {
     /// Print what the optimizer did with each case, on standard error
     #[arg(long)]
     explain: bool,
-    /// Run nothing: print each case's plan, at its full size even on the CPU
+    /// Run nothing: print each case's plan for a GPU, at its full size even on the CPU
     #[arg(long, conflicts_with_all = ["costs", "json"])]
     plan: bool,
     /// With --plan, write the generated PTX into this folder
@@ -116,11 +119,9 @@ fn run(options: &Options) -> Result<()> {
         return options.print_plans(&bench, suites);
     }
     if bench.gpu.is_none() {
-        eprintln!(
-            "Without a GPU there is no baseline. Sizes are small, and gains are over level none."
-        );
+        eprintln!("Without a GPU there is no baseline, so gains are over level none.");
     }
-    let is_small = options.small || bench.gpu.is_none();
+    let is_small = options.small || bench.gpu.is_none() && !options.large;
     if options.loops {
         return loops::print(&bench, if is_small { 20 } else { 1000 });
     }
@@ -145,6 +146,9 @@ impl Options {
         options.optimizer.disabled.clone_from(&self.without);
         if self.costs {
             options.plan_store = PlanStore::Off;
+        }
+        if self.plan || self.costs || self.loops {
+            options.optimizer.plan_for = PlanFor::Gpu(device.info().architecture);
         }
         Ok(Bench {
             gpu: Gpu::of(&device)?,
@@ -290,7 +294,7 @@ mod tests {
 
     #[test]
     fn every_form_of_a_loop_gives_the_same_bits() -> Result<()> {
-        loops::print(&selected(&[], Sizes::Small)?.1, 20)
+        loops::print(&selected(&["--loops"], Sizes::Small)?.1, 20)
     }
 
     #[test]

@@ -84,6 +84,7 @@ fn cpu() -> String {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let checking = match Device::cpu(0).checks().checking {
         Checking::Off => "off",
+        Checking::GpuPlan => "off, with plans as for a GPU",
         Checking::AsWritten => "on graphs as written",
         Checking::AsPlanned => "on optimized plans",
     };

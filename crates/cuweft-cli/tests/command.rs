@@ -116,7 +116,7 @@ fn doctor_names_a_bad_setting() {
             .unwrap(),
     );
     assert!(
-        text.contains("CUWEFT_CHECK: \"maybe\" is not off, written or planned"),
+        text.contains("CUWEFT_CHECK: \"maybe\" is not off, gpu-plan, written or planned"),
         "{text}"
     );
     assert!(text.contains("yes  graphs on the CPU"), "{text}");

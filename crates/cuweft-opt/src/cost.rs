@@ -5,9 +5,9 @@
 
 use cuweft_ir::{DeviceId, DeviceInfo, Op};
 
-use crate::Options;
 use crate::survey::Survey;
 use crate::survey::unit::Unit;
+use crate::{Options, PlanFor};
 
 /// From the end of one kernel to the start of the next.
 pub(crate) const EDGE: f32 = 0.9;
@@ -51,6 +51,8 @@ const MAX_BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 pub(crate) struct Machine {
     pub device: DeviceId,
     pub architecture: u32,
+    /// Whether threads run at once, so that dealing work out to other threads costs next to nothing.
+    pub has_idle_threads: bool,
     pub multiprocessors: u32,
     pub threads_per_multiprocessor: u32,
     pub cache_bytes: u64,
@@ -60,9 +62,11 @@ impl Machine {
     pub(crate) fn new(device: &DeviceInfo, options: &Options) -> Self {
         Self {
             device: device.id,
-            architecture: device
-                .architecture
-                .min(options.architecture.unwrap_or(u32::MAX)),
+            architecture: match options.plan_for {
+                PlanFor::Gpu(architecture) => device.architecture.min(architecture),
+                PlanFor::Device | PlanFor::Cpu => device.architecture,
+            },
+            has_idle_threads: options.plan_for != PlanFor::Cpu,
             multiprocessors: device.multiprocessors,
             threads_per_multiprocessor: device.threads_per_multiprocessor,
             cache_bytes: device.l2_bytes,

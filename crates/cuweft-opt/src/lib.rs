@@ -28,7 +28,7 @@ use std::sync::Arc;
 use cuweft_ir::{Access, DeviceId, DeviceInfo, Kernel, Launch, Pack, Target, View};
 
 pub use analyze::{Analysis, analyze};
-pub use options::{Level, Options, Pass, UnknownName};
+pub use options::{Level, Options, Pass, PlanFor, UnknownName};
 pub use plan::{ArgumentPlace, Plan, Stale};
 pub use races::check_races;
 use survey::kernels::{Call, Summaries};

@@ -66,6 +66,19 @@ impl Pass {
     ];
 }
 
+/// The machine that a plan is made for. Any plan gives the same bits on any device that runs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum PlanFor {
+    /// The device that it is instantiated on.
+    #[default]
+    Device,
+    /// A GPU with the device's limits, and with this architecture, as in `sm_90`, if that is lower.
+    Gpu(u32),
+    /// The CPU's interpreter. Its launches are cheap and its blocks take turns, so it gains only from
+    /// rewrites that leave less work.
+    Cpu,
+}
+
 /// A name that is no level or pass.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{given:?} is not one of {known}")]
@@ -105,8 +118,8 @@ pub struct Options {
     pub level: Level,
     /// The passes that are switched off.
     pub disabled: Vec<Pass>,
-    /// The architecture to plan for, as in `sm_90`, if lower than the device's.
-    pub architecture: Option<u32>,
+    /// The machine to plan for.
+    pub plan_for: PlanFor,
     /// A graph with more nodes than this runs as written.
     pub max_nodes: Option<usize>,
     /// The most written kernels in one generated kernel.
@@ -116,19 +129,22 @@ pub struct Options {
 }
 
 impl Options {
-    /// Whether the level has this pass and it is not switched off.
+    /// Whether the level and the machine have this pass, and it is not switched off.
     pub fn runs(&self, pass: Pass) -> bool {
         let from = match pass {
             Pass::Relax | Pass::Arena => Level::Basic,
+            Pass::Fuse => Level::Balanced,
             Pass::Copies
-            | Pass::Fuse
             | Pass::Pack
             | Pass::Absorb
             | Pass::Unroll
             | Pass::Table
             | Pass::Coarsen
             | Pass::Overlap
-            | Pass::Warm => Level::Balanced,
+            | Pass::Warm => match self.plan_for {
+                PlanFor::Device | PlanFor::Gpu(_) => Level::Balanced,
+                PlanFor::Cpu => return false,
+            },
         };
         self.level >= from && !self.disabled.contains(&pass)
     }

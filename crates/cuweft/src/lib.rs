@@ -77,7 +77,7 @@ pub use cuweft_ir::{
     DeviceKind, EdgeKind, KernelFacts, MemoryKind, NodeId, NodeName, OpKind as NodeKind, Rows,
     Side, Strided,
 };
-pub use cuweft_opt::{Analysis, Level, Options as OptimizerOptions, Pass};
+pub use cuweft_opt::{Analysis, Level, Options as OptimizerOptions, Pass, PlanFor};
 pub use cuweft_ptx::ParseError;
 
 pub use buckets::Buckets;

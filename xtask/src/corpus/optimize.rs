@@ -5,12 +5,18 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use cuweft::{Arg, Buffer, Device, Exec, ExecOptions, Graph, Level, Ops, Shape};
+use cuweft::{Arg, Buffer, Device, Exec, ExecOptions, Graph, Level, Ops, PlanFor, Shape};
 
 use super::Verdict;
 use super::run::Subject;
 
 const ELEMENTS: usize = 20_480;
+
+fn as_for_a_gpu(device: &Device, level: Level) -> ExecOptions {
+    let mut options = ExecOptions::at(level);
+    options.optimizer.plan_for = PlanFor::Gpu(device.info().architecture);
+    options
+}
 
 /// Runs each kernel's valid launch twice over in one graph, which the optimizer should pack.
 pub(super) fn twins(file: &Path) -> Result<Vec<Verdict>> {
@@ -38,7 +44,7 @@ pub(super) fn twins(file: &Path) -> Result<Vec<Verdict>> {
                     .collect::<Result<Vec<_>, _>>()
             };
             let guesses = graph.path(&device).capture(push)?;
-            let mut exec = graph.instantiate_with(&device, &ExecOptions::at(level))?;
+            let mut exec = graph.instantiate_with(&device, &as_for_a_gpu(&device, level))?;
             exec.launch(&stream)?.wait()?;
             Ok(([guesses[0].read()?, guesses[1].read()?], exec))
         };
@@ -170,7 +176,7 @@ fn chain(folder: &Path, links: &[Link], shape: &Shape) -> Result<Verdict> {
         .into_iter()
         .try_for_each(|buffer| path.free(buffer).map(drop))?;
     let run = |level| -> Result<_> {
-        let mut exec = graph.instantiate_with(&device, &ExecOptions::at(level))?;
+        let mut exec = graph.instantiate_with(&device, &as_for_a_gpu(&device, level))?;
         stream.fill(&last, 0)?;
         exec.launch(&stream)?.wait()?;
         Ok((last.read()?, exec))

@@ -16,12 +16,14 @@ pub struct Checks {
 /// The checking mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Checking {
-    /// Off.
+    /// Off. Graphs are planned for the interpreter, which gains from few of the rewrites.
     #[default]
     Off,
+    /// As `Off`, but graphs are planned as for a GPU, so that tests cover what would run there.
+    GpuPlan,
     /// Runs graphs as they were written, so that reports name the user's own nodes and kernels.
     AsWritten,
-    /// Runs what the optimizer makes of them, which checks the optimizer too.
+    /// Runs what the optimizer makes of them for a GPU, which checks the optimizer too.
     AsPlanned,
 }
 
@@ -40,6 +42,6 @@ impl Checks {
     }
 
     pub(super) fn is_checking(self) -> bool {
-        self.checking != Checking::Off
+        matches!(self.checking, Checking::AsWritten | Checking::AsPlanned)
     }
 }

@@ -12,6 +12,8 @@ use super::{
     fault,
 };
 
+const FAULT_IN_MERGED_KERNEL: &str =
+    "; the optimizer wrote this kernel, and CUWEFT_CHECK=written names your own node and line";
 const MAX_THREADS: u32 = 1024;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
@@ -56,6 +58,7 @@ impl backend::Module for Module {
             Box::new(Function {
                 kernel,
                 shared_bytes: facts.shared_bytes,
+                is_merged: self.parsed.is_own && name.starts_with("cuweft__"),
             }),
             facts,
         )))
@@ -73,6 +76,8 @@ impl backend::Module for Module {
 pub(super) struct Function {
     kernel: Result<crate::Kernel>,
     shared_bytes: u32,
+    /// Whether the optimizer made it of the user's kernels.
+    is_merged: bool,
 }
 
 impl Function {
@@ -113,7 +118,13 @@ impl Function {
             checked: scope.checks().is_checking(),
             ..crate::Launch::new(grid, block, &parameters)
         };
-        let finished = self.runnable()?.run(&run).map_err(fault)?;
+        let advice = if self.is_merged {
+            FAULT_IN_MERGED_KERNEL
+        } else {
+            ""
+        };
+        let finished =
+            (self.runnable()?.run(&run)).map_err(|error| fault(format_args!("{error}{advice}")))?;
         if let Some((record, (checker, locator))) = record.zip(finished.checked) {
             *record = Record {
                 trace: checker.into_trace(),

@@ -1,7 +1,7 @@
 //! The CPU as a device: queues, events and executables on top of the interpreter.
 //!
-//! It reports the limits of an H100, so that the optimizer plans for it as it does for that GPU and
-//! tests without one cover the same rewrites.
+//! It reports the limits of an H100, so that the optimizer can plan for it as it does for that GPU
+//! and tests without one cover the same rewrites.
 
 mod checks;
 mod code;

@@ -300,7 +300,8 @@ impl Fuser<'_> {
         const MAX_TRIED: usize = 6;
         let natural = Seating::natural(unit.code());
         let mut seatings = vec![natural];
-        let Some(threads) = unit.code().footprint.busy_threads else {
+        let busy_threads = unit.code().footprint.busy_threads;
+        let Some(threads) = busy_threads.filter(|_| self.survey.machine.has_idle_threads) else {
             return seatings;
         };
         let spread = |per_block: i64| {

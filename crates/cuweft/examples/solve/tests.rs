@@ -1,3 +1,6 @@
+#[path = "../../tests/conformance/planning.rs"]
+mod planning;
+
 use cuweft::{Device, Level};
 
 use super::{Solver, System, TOLERANCE, solve};
@@ -84,7 +87,9 @@ fn a_badly_scaled_matrix_gives_ones_with_the_same_bits_at_every_level() -> anyho
         entries.join("\n")
     );
 
-    let device = Device::best()?;
+    // The other tests keep the first CPU device's own plans.
+    let best = Device::best()?;
+    let device = planning::as_for_a_gpu(if best.is_gpu() { best } else { Device::cpu(1) })?;
     let solver = Solver::build(&device, &System::parse(&text)?)?;
     let written = solver.run(&device, Level::None, 100)?;
     assert!(written.x.iter().all(|x| (x - 1.0).abs() < 1e-5));

@@ -8,8 +8,8 @@ use crate::error::{Result, setting};
 impl Device {
     /// What it checks as it runs. A GPU checks nothing.
     ///
-    /// A CPU device starts with what the environment says: `CUWEFT_CHECK` is `off`, `written` or
-    /// `planned`, and `CUWEFT_STEP_LIMIT` is a number.
+    /// A CPU device starts with what the environment says: `CUWEFT_CHECK` is `off`, `gpu-plan`,
+    /// `written` or `planned`, and `CUWEFT_STEP_LIMIT` is a number.
     pub fn checks(&self) -> Checks {
         if self.is_gpu() {
             Checks::default()
@@ -55,9 +55,10 @@ pub(crate) fn from_environment() -> Result<Checks> {
     let checking = setting("CUWEFT_CHECK", |text| {
         match text.to_ascii_lowercase().as_str() {
             "off" | "0" => Ok(Checking::Off),
+            "gpu-plan" => Ok(Checking::GpuPlan),
             "written" | "1" => Ok(Checking::AsWritten),
             "planned" => Ok(Checking::AsPlanned),
-            _ => Err(format!("{text:?} is not off, written or planned")),
+            _ => Err(format!("{text:?} is not off, gpu-plan, written or planned")),
         }
     })?;
     let step_limit = setting("CUWEFT_STEP_LIMIT", |text| {

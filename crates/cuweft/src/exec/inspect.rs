@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cuweft_ir::dot::{Detail, Dot};
 use cuweft_ir::{BodyId, NodeName};
 use cuweft_opt::{Analysis, Options};
+use cuweft_opt::{Level, PlanFor};
 
 use super::expand::expand;
 use super::program::Program;
@@ -113,6 +114,10 @@ impl Exec {
     pub fn explain(&self) -> String {
         let (instance, program) = (&self.loaded.instance, &self.loaded.program);
         let mut text = instance.plan.explain(&instance.expanded);
+        let optimizer = &self.options.optimizer;
+        if optimizer.plan_for == PlanFor::Cpu && optimizer.level > Level::Basic {
+            text += "\nThis plan is for the CPU, which only fuses. CUWEFT_CHECK=gpu-plan gives a GPU's.\n";
+        }
         let mut outputs: Vec<_> = program.outputs.iter().collect();
         outputs.sort_by_key(|buffer| buffer.id());
         if !outputs.is_empty() {

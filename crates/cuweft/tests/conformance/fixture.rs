@@ -1,5 +1,8 @@
 //! What every test starts from.
 
+#[path = "planning.rs"]
+pub(crate) mod planning;
+
 use std::fmt::{Debug, Display};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
@@ -48,7 +51,7 @@ impl Fixture {
     pub(crate) fn on(device: &Device, level: Level) -> Result<Self> {
         let module = device.load_ptx(include_str!("../kernels/basic.ptx"))?;
         Ok(Self {
-            device: device.clone(),
+            device: planning::as_for_a_gpu(device.clone())?,
             stream: device.stream()?,
             module,
             level,

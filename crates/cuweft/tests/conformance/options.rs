@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use cuweft::{Device, Exec, ExecOptions, Graph, Level, Node, OptimizerOptions, Pass, Result};
+use cuweft::{
+    Device, Exec, ExecOptions, Graph, Level, Node, OptimizerOptions, Pass, PlanFor, Result,
+};
 
 use crate::fixture::{Fixture, check};
 
@@ -101,11 +103,11 @@ fn a_fused_node_lists_the_nodes_that_it_was_merged_with() -> Result<()> {
 fn an_older_target_gets_no_overlap() -> Result<()> {
     check(|f| {
         for architecture in [75, 80, 89, 90] {
-            let (architecture, disabled) = (Some(architecture), vec![Pass::Fuse, Pass::Absorb]);
+            let disabled = vec![Pass::Fuse, Pass::Absorb];
             let (exec, _) = run_chain(
                 f,
                 OptimizerOptions {
-                    architecture,
+                    plan_for: PlanFor::Gpu(architecture),
                     disabled,
                     ..Default::default()
                 },
@@ -113,7 +115,7 @@ fn an_older_target_gets_no_overlap() -> Result<()> {
             let overlaps = exec
                 .plan_to_dot(Default::default())
                 .contains("programmatic");
-            assert_eq!(overlaps, architecture == Some(90));
+            assert_eq!(overlaps, architecture == 90);
         }
         Ok(())
     })

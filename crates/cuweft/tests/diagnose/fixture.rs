@@ -1,5 +1,8 @@
 //! What every test starts from.
 
+#[path = "../conformance/planning.rs"]
+mod planning;
+
 use std::fmt::Debug;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -25,7 +28,7 @@ impl Fixture {
     pub(crate) fn new() -> Result<Self> {
         static TURN: Mutex<()> = Mutex::new(());
         let _alone = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let device = Device::best()?;
+        let device = planning::as_for_a_gpu(Device::best()?)?;
         Ok(Self {
             stream: device.stream()?,
             module: device.load_ptx(include_str!("kernels.ptx"))?,

@@ -1,10 +1,10 @@
 //! What each pass takes, and the switches that stop it.
 
 use anyhow::Result;
-use cuweft::{Arg, ExecOptions, Level, Ops, Pass, Shape};
+use cuweft::{Arg, Checking, Checks, Device, ExecOptions, Level, Ops, Pass, PlanFor, Shape};
 
 use crate::fixture::{
-    Fixture, Operands, assert_planned, assert_says, count_in_code, fusing, without,
+    Fixture, Operands, PTX, assert_planned, assert_says, count_in_code, fusing, without,
 };
 
 /// x → t0 → t1 → t2 → out, by four calls of `step`.
@@ -250,6 +250,35 @@ fn small_copies_and_fills_join_their_neighbours() -> Result<()> {
 }
 
 #[test]
+fn the_cpu_plans_for_itself_unless_it_is_told_otherwise() -> Result<()> {
+    let cpu = Device::cpu(1);
+    let f = Fixture::with_module(&cpu, &cpu.load_ptx(PTX)?)?;
+    let [x, y, z] = [f.noise(256)?, f.noise(256)?, f.noise(256)?];
+    f.copy(&y, &x)?;
+    for _ in 0..2 {
+        f.in_blocks_of(128, "axpy", Operands::new(&z, &y, &z))?;
+    }
+    for (checking, plan_for, nodes) in [
+        (Checking::Off, PlanFor::Device, 2),
+        (Checking::Off, PlanFor::Gpu(90), 1),
+        (Checking::GpuPlan, PlanFor::Device, 1),
+        (Checking::AsPlanned, PlanFor::Device, 1),
+        (Checking::AsPlanned, PlanFor::Cpu, 2),
+    ] {
+        cpu.set_checks(Checks {
+            checking,
+            step_limit: None,
+        })?;
+        let mut options = ExecOptions::default();
+        options.optimizer.plan_for = plan_for;
+        let exec = f.checked(&options)?;
+        assert_eq!(exec.nodes_planned(), nodes, "{checking:?}, {plan_for:?}");
+        assert_eq!(exec.explain().contains("is for the CPU"), nodes == 2);
+    }
+    Ok(())
+}
+
+#[test]
 fn kernels_overlap_only_from_hopper_on() -> Result<()> {
     let f = chain(1000, |f, _, operands| {
         f.in_blocks_of(128, "rotated", operands).map(drop)
@@ -260,7 +289,7 @@ fn kernels_overlap_only_from_hopper_on() -> Result<()> {
         (75, false),
     ] {
         let mut options = fusing();
-        options.optimizer.architecture = Some(architecture);
+        options.optimizer.plan_for = PlanFor::Gpu(architecture);
         assert_eq!(
             count_in_code(&f.checked(&options)?, "griddepcontrol.wait") > 0,
             waits

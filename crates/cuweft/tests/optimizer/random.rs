@@ -4,7 +4,8 @@
 
 use anyhow::{Context, Result};
 use cuweft::{
-    Arg, Buffer, Exec, ExecOptions, Level, Node, Ops, Param, Pass, Path, Shape, View, ViewParam,
+    Arg, Buffer, Exec, ExecOptions, Level, Node, Ops, Param, Pass, Path, PlanFor, Shape, View,
+    ViewParam,
 };
 
 use crate::fixture::{Fixture, Operands, PTX, device, same_bits};
@@ -409,20 +410,23 @@ impl<'a> Program<'a> {
         .map(drop)
     }
 
-    /// Each level, and the default one without some of its passes.
+    /// Each level, and the default one without some of its passes and for the CPU.
     fn options(&mut self) -> Vec<ExecOptions> {
         let mut options = [
             Level::Basic,
             Level::Balanced,
             Level::Aggressive,
             self.random.pick(&[Level::Balanced, Level::Aggressive]),
+            Level::Balanced,
         ]
         .map(ExecOptions::at);
         options[3].optimizer.disabled = Pass::ALL
             .into_iter()
             .filter(|_| self.random.one_in(4))
             .collect();
-        options[3].optimizer.architecture = self.random.pick(&[None, None, Some(80)]);
+        let machines = [PlanFor::Device, PlanFor::Device, PlanFor::Gpu(80)];
+        options[3].optimizer.plan_for = self.random.pick(&machines);
+        options[4].optimizer.plan_for = PlanFor::Cpu;
         options.into()
     }
 

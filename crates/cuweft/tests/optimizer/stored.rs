@@ -150,7 +150,7 @@ fn any_difference_in_the_graph_or_the_options_makes_another_plan() -> Result<()>
     let changes: [fn(&mut cuweft::OptimizerOptions); 5] = [
         |options| options.level = Level::Basic,
         |options| options.disabled.push(Pass::Fuse),
-        |options| options.architecture = Some(80),
+        |options| options.plan_for = cuweft::PlanFor::Gpu(80),
         |options| options.max_fused = Some(2),
         |options| options.min_benefit = 0.99,
     ];

@@ -99,7 +99,7 @@ fn round(commons: &Commons, random: &mut Rng) -> Result<i32> {
 }
 
 fn contend(rounds: usize) -> Result<()> {
-    let device = Device::best()?;
+    let device = crate::fixture::planning::as_for_a_gpu(Device::best()?)?;
     let commons = Commons {
         launches: device.buffer(1)?,
         device,

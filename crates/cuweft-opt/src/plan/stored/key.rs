@@ -134,12 +134,12 @@ impl<'a> Reader<'a> {
         let Options {
             level,
             disabled,
-            architecture,
+            plan_for,
             max_nodes,
             max_fused,
             min_benefit,
         } = options;
-        self.add((level, disabled, architecture, max_nodes, max_fused));
+        self.add((level, disabled, plan_for, max_nodes, max_fused));
         self.add(min_benefit.to_bits());
     }
 
