@@ -108,7 +108,7 @@ impl Module {
 
 impl Kernel {
     /// The shared memory that the kernel and the functions it calls declare.
-    pub fn static_shared_bytes(&self) -> usize {
+    pub(crate) fn static_shared_bytes(&self) -> usize {
         self.0.shared.static_bytes
     }
 

@@ -1,14 +1,15 @@
 //! Device memory: one address space for the process, with every access checked.
 
 mod bytes;
+mod error;
 mod space;
 mod storage;
 
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub(crate) use bytes::{Bytes, Word};
+pub use error::{AccessError, OutOfMemory, Place, Violation};
 pub(crate) use space::{Extent, Label, Region, find};
 pub(crate) use storage::Storage;
 
@@ -18,77 +19,6 @@ const CHUNK: usize = 2048;
 /// Zeroed device memory, aligned to 256 bytes and freed on drop.
 #[derive(Debug)]
 pub struct Allocation(Arc<Region>);
-
-/// The host has no room for an allocation.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("out of memory allocating {bytes} bytes for `{name}`")]
-pub struct OutOfMemory {
-    /// The size asked for.
-    pub bytes: usize,
-    /// The name that the allocation would have had.
-    pub name: String,
-}
-
-/// An access that no allocation allows.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub struct AccessError {
-    /// What is wrong with it.
-    pub violation: Violation,
-    /// Its first byte.
-    pub address: u64,
-    /// Its length.
-    pub bytes: u64,
-    /// The buffer that it was evidently meant for.
-    pub place: Option<Place>,
-}
-
-/// The ways in which an access can be wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Violation {
-    /// Some of it lies outside the buffer.
-    OutOfBounds,
-    /// The buffer has been freed.
-    AfterFree,
-    /// The address is no multiple of the size.
-    Misaligned,
-}
-
-/// A byte's position relative to a buffer or variable.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
-    /// The buffer's name.
-    pub buffer: String,
-    /// The buffer's length in bytes.
-    pub size: u64,
-    /// Bytes from the buffer's start.
-    pub offset: i64,
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "offset {} of `{}` ({} bytes)",
-            self.offset, self.buffer, self.size
-        )
-    }
-}
-
-impl fmt::Display for AccessError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = match self.violation {
-            Violation::OutOfBounds => "out-of-bounds access",
-            Violation::AfterFree => "use after free",
-            Violation::Misaligned => "misaligned access",
-        };
-        write!(f, "{what}: {} bytes at ", self.bytes)?;
-        match &self.place {
-            Some(place) => place.fmt(f),
-            None => write!(f, "address {:#x}, which is in no buffer", self.address),
-        }
-    }
-}
 
 impl Allocation {
     /// Allocates `bytes` bytes, which may be none. Faults refer to them by `name`.
@@ -133,7 +63,7 @@ impl Allocation {
 
     /// The host's view of the first byte: aligned to 256 bytes, and valid for reading and writing
     /// [`size`](Self::size) bytes while `self` lives and no device work conflicts.
-    pub fn host_pointer(&self) -> NonNull<u8> {
+    pub(crate) fn host_pointer(&self) -> NonNull<u8> {
         self.0.storage.bytes.pointer_to(self.0.offset)
     }
 }
@@ -189,7 +119,7 @@ pub fn write(address: u64, data: &[u8]) -> Result<(), AccessError> {
 }
 
 /// Copies `len` bytes within device memory. The ranges may overlap.
-pub fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError> {
+pub(crate) fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError> {
     let Some(((to, to_offset), (from, from_offset))) =
         locate(destination, len)?.zip(locate(source, len)?)
     else {
@@ -214,7 +144,7 @@ pub fn copy(destination: u64, source: u64, len: usize) -> Result<(), AccessError
 }
 
 /// Writes `pattern` `count` times over, starting at `address`.
-pub fn fill(address: u64, pattern: &[u8], count: usize) -> Result<(), AccessError> {
+pub(crate) fn fill(address: u64, pattern: &[u8], count: usize) -> Result<(), AccessError> {
     let len = pattern.len().saturating_mul(count);
     if let Some((region, offset)) = locate(address, len)? {
         region.storage.define(offset..offset + len);

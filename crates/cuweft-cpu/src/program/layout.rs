@@ -159,10 +159,6 @@ impl SharedLayout {
         }
     }
 
-    pub(crate) fn dynamic_offset(&self) -> usize {
-        self.static_bytes.next_multiple_of(32)
-    }
-
     pub(crate) fn dynamic(&self, bytes: u32) -> SharedVariable {
         static NAME: LazyLock<Arc<Label>> = LazyLock::new(|| Label::new("dynamic shared memory"));
         let extent = Extent {
@@ -172,7 +168,7 @@ impl SharedLayout {
         };
         SharedVariable {
             extent,
-            offset: self.dynamic_offset(),
+            offset: self.static_bytes.next_multiple_of(32),
         }
     }
 

@@ -1,48 +1,38 @@
 //! Lowers one function's steps to instructions over slots.
-//!
-//! A register that is set once, to something that never changes during a block (a parameter, a
-//! constant, `%tid`), is replaced by that thing's slot and its step is dropped.
 
-use cuweft_ptx::code::{
-    Address, AddressOp, BarrierOp, Code, Op, Order, Reg, Special, Step, Symbol, SymbolId, Value,
-    WarpOp,
-};
+use cuweft_ptx::code::{AddressOp, BarrierOp, Code, Op, Order, Reg, Special, Step, Value, WarpOp};
 use cuweft_ptx::semantics::Operation;
 use cuweft_ptx::syntax::{self, FunctionKind};
-use cuweft_ptx::{Parameter, Space, Type, Unsupported, Variable};
+use cuweft_ptx::{Parameter, Space, Type, Unsupported};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
+use super::aliases::{self, Usage};
 use super::link::{Linker, refuse};
+use super::operands::Home;
 use super::{
-    Access, Action, Argument, Barrier, Call, Callee, Computation, Exchange, FRAME_ALIGNMENT,
-    Function, Instruction, MAX_REGISTERS, MAX_STACK_BYTES, ORIGIN, Slot, Uniform, slots, window,
+    Action, Barrier, Call, Computation, Exchange, FRAME_ALIGNMENT, Function, Instruction,
+    MAX_REGISTERS, Slot, slots,
 };
 use crate::compute::{AcrossLanes, Compute};
 use crate::lanes::Row;
 use crate::pattern::Rule;
 use crate::shuffle::Sources;
 
-type Lowered<T> = Result<T, String>;
+pub(super) type Lowered<T> = Result<T, String>;
 
-/// Where a symbol lives.
-#[derive(Clone, Copy)]
-enum Home {
-    Fixed(Space, u64),
-    Frame { offset: usize, bytes: usize },
-}
-
-struct Lowering<'l, 'a> {
-    linker: &'l mut Linker<'a>,
-    source: &'a syntax::Function,
-    code: &'l Code,
-    parameters: Vec<Parameter>,
-    homes: Vec<Option<Home>>,
-    aliases: Vec<Option<Slot>>,
-    is_read: Vec<bool>,
-    slots: Vec<u32>,
-    frame_slots: FxHashMap<u64, Slot>,
-    function: Function,
+pub(super) struct Lowering<'l, 'a> {
+    pub(super) linker: &'l mut Linker<'a>,
+    pub(super) source: &'a syntax::Function,
+    pub(super) code: &'l Code,
+    pub(super) parameters: Vec<Parameter>,
+    /// By symbol.
+    pub(super) homes: Vec<Option<Home>>,
+    /// By register, as are the slots.
+    pub(super) usages: Vec<Usage>,
+    pub(super) slots: Vec<u32>,
+    /// The registers that hold addresses in the frame, by offset.
+    pub(super) frame_slots: FxHashMap<u64, Slot>,
+    pub(super) function: Function,
 }
 
 pub(super) fn function<'a>(
@@ -54,10 +44,11 @@ pub(super) fn function<'a>(
         return Err(unsupported.clone());
     }
     let mut is_target = vec![false; code.steps.len()];
-    code.steps
-        .iter()
-        .flat_map(|step| step.op.targets())
-        .for_each(|&step| is_target[step] = true);
+    for (at, step) in code.steps.iter().enumerate() {
+        if !does_nothing(step, at) {
+            (step.op.targets().iter()).for_each(|&target| is_target[target] = true);
+        }
+    }
     let mut lowering = Lowering {
         function: Function {
             entry: linker.instructions.len(),
@@ -68,105 +59,40 @@ pub(super) fn function<'a>(
         code,
         parameters: source.parameters(),
         homes: vec![None; code.symbols.len()],
-        aliases: vec![None; code.registers.len()],
-        is_read: slots::are_read(code),
+        usages: aliases::usages(code, &is_target),
         slots: Vec::new(),
         frame_slots: FxHashMap::default(),
     };
-    lowering.find_aliases();
+    lowering.alias_those_set_once();
     let (slots, count) = slots::assign(code, &is_target, |r| {
-        lowering.aliases[r.0 as usize].is_some()
+        lowering.usages[r.0 as usize].alias.is_some()
     });
     (lowering.slots, lowering.function.registers) = (slots, count as usize);
     lowering.body(&is_target)?;
     lowering.finish().map_err(|reason| refuse(source, reason))
 }
 
+/// Whether the step at this index can be left out.
+fn does_nothing(step: &Step, at: usize) -> bool {
+    matches!(step.op, Op::AsyncWait | Op::GridDependency | Op::Hint)
+        || matches!(step.op, Op::Branch(target) if target == at + 1)
+}
+
 impl Lowering<'_, '_> {
-    fn is_kernel(&self) -> bool {
+    pub(super) fn is_kernel(&self) -> bool {
         self.source.kind == FunctionKind::Entry
-    }
-
-    fn find_aliases(&mut self) {
-        let code = self.code;
-        let mut writes = vec![0u32; code.registers.len()];
-        let formals = code
-            .params
-            .iter()
-            .chain(&code.returns)
-            .filter_map(|value| value.register());
-        for register in code
-            .steps
-            .iter()
-            .flat_map(|step| step.op.outputs())
-            .chain(formals)
-        {
-            writes[register.0 as usize] += 1;
-        }
-        for step in code.steps.iter().filter(|step| step.guard.is_none()) {
-            if let [register] = step.op.outputs()[..]
-                && writes[register.0 as usize] == 1
-            {
-                self.aliases[register.0 as usize] = self.unchanging(&step.op);
-            }
-        }
-    }
-
-    /// The slot that already holds what `op` computes.
-    fn unchanging(&mut self, op: &Op) -> Option<Slot> {
-        let copied = match op {
-            Op::Compute {
-                operation: Operation::Move(_),
-                args,
-                ..
-            } => args[0],
-            Op::Address {
-                op: AddressOp::ToGeneric(space) | AddressOp::FromGeneric(space),
-                args,
-                ..
-            } if window(*space) == 0 => args[0],
-            Op::Load { address, ty, .. } => return self.parameter(address, *ty),
-            _ => return None,
-        };
-        match copied {
-            Value::Reg(register) => self.aliases[register.0 as usize],
-            Value::Special(Special::Clock { .. }) => None,
-            Value::Symbol(symbol, _) if !matches!(self.home(symbol), Ok(Home::Fixed(..))) => None,
-            Value::Constant(_) | Value::Special(_) | Value::Symbol(..) => self.value(copied).ok(),
-        }
-    }
-
-    /// The slot for a load from a known, valid place among the kernel's parameters.
-    fn parameter(&mut self, address: &Address, ty: Type) -> Option<Slot> {
-        let Value::Symbol(symbol, first) = address.base else {
-            return None;
-        };
-        let Ok(Home::Fixed(Space::Param, start)) = self.home(symbol) else {
-            return None;
-        };
-        let offset =
-            (start - ORIGIN).checked_add_signed(first.checked_add(address.offset)?)? as usize;
-        let (size, last) = (ty.bytes() as usize, self.parameters.last()?);
-        let is_valid =
-            offset.is_multiple_of(size) && offset.checked_add(size)? <= last.offset + last.size;
-        is_valid.then(|| self.linker.uniform(Uniform::Parameter { offset, ty }))
     }
 
     fn body(&mut self, is_target: &[bool]) -> Result<(), Unsupported> {
         let mut positions = Vec::with_capacity(is_target.len());
         let (mut weight, mut previous) = (0, None);
-        for (step, &is_target) in self.code.steps.iter().zip(is_target) {
-            if is_target && weight > 0 {
+        for (at, step) in self.code.steps.iter().enumerate() {
+            if is_target[at] && weight > 0 {
                 self.push(step, Action::Nothing, None, std::mem::take(&mut weight));
             }
             positions.push(self.linker.instructions.len());
             weight += u32::from(previous.replace(step.instruction) != Some(step.instruction));
-            if step
-                .op
-                .outputs()
-                .iter()
-                .any(|r| self.aliases[r.0 as usize].is_some())
-            {
+            if does_nothing(step, at) || self.replace_with_alias(step) {
                 continue;
             }
             let at_line = |reason| Unsupported {
@@ -176,7 +102,8 @@ impl Lowering<'_, '_> {
             let action = self.action(&step.op).map_err(at_line)?;
             let guard = step
                 .guard
-                .map(|guard| (self.register(guard.register), guard.negated));
+                .map(|guard| (self.input(guard.register), guard.negated));
+            self.end_aliases(step);
             self.push(step, action, guard, std::mem::take(&mut weight));
         }
         for instruction in &mut self.linker.instructions[self.function.entry..] {
@@ -360,7 +287,7 @@ impl Lowering<'_, '_> {
             (WarpOp::Shuffle(kind), Some(b), Some(c)) => Some(Box::new(Sources::of(kind, &b, &c))),
             _ => None,
         };
-        let predicate = predicate.filter(|register| self.is_read[register.0 as usize]);
+        let predicate = predicate.filter(|register| self.usages[register.0 as usize].is_read);
         Ok(Exchange {
             op,
             dst: self.register(dst),
@@ -385,126 +312,5 @@ impl Lowering<'_, '_> {
             waits: op != BarrierOp::Arrive,
             reduce,
         })
-    }
-
-    fn callee(&mut self, callee: Value) -> Lowered<Callee> {
-        if let Value::Symbol(symbol, 0) = callee
-            && let Symbol::Module(name) = &self.code.symbols[symbol.0 as usize]
-        {
-            return self.linker.callee(name);
-        }
-        self.linker.reach_all_functions();
-        self.value(callee).map(Callee::Indirect)
-    }
-
-    fn arguments(&mut self, values: &[Value]) -> Lowered<Vec<Argument>> {
-        let argument = |&value: &Value| match value {
-            Value::Symbol(symbol, _) => match self.home(symbol)? {
-                Home::Frame { offset, bytes } => Ok(Argument::Frame { offset, bytes }),
-                Home::Fixed(..) => {
-                    Err("an argument must be a register or a `.param` variable".into())
-                }
-            },
-            _ => self.value(value).map(Argument::Register),
-        };
-        values.iter().map(argument).collect()
-    }
-
-    fn access(&mut self, address: &Address, ty: Type, order: Order) -> Lowered<Access> {
-        let space = match (address.base, address.space) {
-            (Value::Symbol(symbol, _), _) => Some(match self.home(symbol)? {
-                Home::Fixed(space, _) => space,
-                Home::Frame { .. } => Space::Local,
-            }),
-            (_, Some(Space::Param)) if !self.is_kernel() => Some(Space::Local),
-            (_, space) => space,
-        };
-        Ok(Access {
-            space,
-            base: self.value(address.base)?,
-            offset: address.offset as u64,
-            ty,
-            order,
-        })
-    }
-
-    fn register(&self, register: Reg) -> Slot {
-        self.aliases[register.0 as usize].unwrap_or(Slot::Register(self.slots[register.0 as usize]))
-    }
-
-    fn value(&mut self, value: Value) -> Lowered<Slot> {
-        Ok(match value {
-            Value::Reg(register) => self.register(register),
-            Value::Constant(bits) => self.linker.constant(bits),
-            Value::Special(Special::Clock { .. }) => {
-                return Err("only `mov` can read a clock".into());
-            }
-            Value::Special(special) => self.linker.special(special),
-            Value::Symbol(symbol, delta) => match self.home(symbol)? {
-                Home::Fixed(_, address) => self.linker.constant(address.wrapping_add_signed(delta)),
-                Home::Frame { offset, .. } => {
-                    self.frame_address((offset as u64).wrapping_add_signed(delta))
-                }
-            },
-        })
-    }
-
-    fn values(&mut self, values: &[Value]) -> Lowered<SmallVec<[Slot; 4]>> {
-        values.iter().map(|&value| self.value(value)).collect()
-    }
-
-    fn frame_address(&mut self, offset: u64) -> Slot {
-        if self.is_kernel() {
-            return self.linker.constant(ORIGIN.wrapping_add(offset));
-        }
-        *self.frame_slots.entry(offset).or_insert_with(|| {
-            let slot = Slot::Register(self.function.registers as u32);
-            self.function.registers += 1;
-            self.function.frame_addresses.push((slot, offset));
-            slot
-        })
-    }
-
-    fn home(&mut self, symbol: SymbolId) -> Lowered<Home> {
-        let index = symbol.0 as usize;
-        if let Some(home) = self.homes[index] {
-            return Ok(home);
-        }
-        let home = match &self.code.symbols[index] {
-            Symbol::Param(i) if self.is_kernel() => {
-                Home::Fixed(Space::Param, ORIGIN + self.parameters[*i].offset as u64)
-            }
-            Symbol::Param(i) => self.place(&self.source.params[*i])?,
-            Symbol::Declared(variable) => self.place(variable)?,
-            Symbol::Module(name) => {
-                let (space, address) = self.linker.module_symbol(name)?;
-                Home::Fixed(space, address)
-            }
-        };
-        Ok(*self.homes[index].insert(home))
-    }
-
-    fn place(&mut self, variable: &Variable) -> Lowered<Home> {
-        match variable.space {
-            Space::Shared => Ok(Home::Fixed(
-                Space::Shared,
-                self.linker.place_shared(variable)?,
-            )),
-            Space::Local | Space::Param => {
-                let offset = self
-                    .function
-                    .frame_bytes
-                    .next_multiple_of(variable.alignment() as usize);
-                if offset as u64 + variable.size() > MAX_STACK_BYTES as u64 {
-                    return Err(format!("local memory exceeds {MAX_STACK_BYTES} bytes"));
-                }
-                let bytes = variable.size() as usize;
-                self.function.frame_bytes = offset + bytes;
-                Ok(Home::Frame { offset, bytes })
-            }
-            space => Err(format!(
-                "a `.{space}` variable must be declared outside the function"
-            )),
-        }
     }
 }

@@ -1,8 +1,10 @@
 //! A kernel and the functions that it calls, lowered for the interpreter.
 
+mod aliases;
 mod layout;
 mod link;
 mod lower;
+mod operands;
 mod slots;
 
 use std::sync::Arc;

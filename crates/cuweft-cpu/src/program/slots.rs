@@ -64,20 +64,15 @@ pub(super) fn assign(
     (slots, count)
 }
 
-fn reads(step: &Step) -> impl Iterator<Item = Reg> {
+pub(super) fn reads(step: &Step) -> impl Iterator<Item = Reg> {
     let inputs = step.op.inputs().into_iter();
     let guard = step.guard.map(|guard| guard.register);
     inputs.filter_map(|value| value.register()).chain(guard)
 }
 
-/// For each register, whether a step or the caller reads it.
-pub(super) fn are_read(code: &Code) -> Vec<bool> {
-    let mut is_read = vec![false; code.registers.len()];
-    let results = code.returns.iter().filter_map(|value| value.register());
-    for register in code.steps.iter().flat_map(reads).chain(results) {
-        is_read[register.0 as usize] = true;
-    }
-    is_read
+/// The parameters and results that are registers.
+pub(super) fn formals(code: &Code) -> impl Iterator<Item = Reg> {
+    (code.params.iter().chain(&code.returns)).filter_map(|value| value.register())
 }
 
 fn lives(code: &Code, is_target: &[bool]) -> Vec<Option<Life>> {
@@ -87,12 +82,7 @@ fn lives(code: &Code, is_target: &[bool]) -> Vec<Option<Life>> {
         last: code.steps.len(),
         carried: false,
     };
-    for formal in code
-        .params
-        .iter()
-        .chain(&code.returns)
-        .filter_map(|value| value.register())
-    {
+    for formal in formals(code) {
         lives[formal.0 as usize] = Some(whole);
     }
     // Control enters only at a target, so a register that is set and used after the latest one

@@ -1,4 +1,4 @@
-//! Loads, stores and atomics.
+//! Loads, stores and atomics, with an address for each thread.
 
 use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
@@ -7,18 +7,17 @@ use cuweft_ptx::code::Order;
 use cuweft_ptx::semantics::AtomicOp;
 use smallvec::{SmallVec, smallvec};
 
-use super::geometry::BlockId;
-use super::grid::Grid;
 use super::registers::Registers;
 use super::step::Running;
+use super::watch::Watch;
 use super::window::{Reach, Window};
 use super::{Stepped, stumble};
-use crate::check::{Checker, Finding, Target, Visit};
+use crate::Use;
+use crate::check::{Target, Visit};
 use crate::lanes::{LANES, Row, Rows, bits, for_lanes};
 use crate::memory::{Bytes, Word};
 use crate::program::{Access, Slot};
 use crate::threads::{Active, Mask};
-use crate::{Cause, Use};
 
 /// What to do with the words that an access reaches.
 #[derive(Clone, Copy)]
@@ -37,14 +36,6 @@ struct Request<'a> {
     registers: SmallVec<[Rows; 4]>,
     /// The bytes that each thread reaches.
     bytes: u64,
-}
-
-/// The checker, and what it needs to know of the running instruction.
-pub(super) struct Watch<'a> {
-    checker: &'a mut Checker,
-    grid: &'a Grid<'a>,
-    block: BlockId,
-    pc: usize,
 }
 
 impl Running<'_> {
@@ -372,50 +363,5 @@ impl Request<'_> {
             let word = &words[part.positions[lane] as usize / size_of::<W>()];
             file[dst][lane] = word.modify(|old| op.update(space, self.access.ty, old, args));
         }
-    }
-}
-
-impl Watch<'_> {
-    /// A plain access by the running instruction.
-    fn visit<'r>(
-        &self,
-        kind: Use,
-        bytes: usize,
-        positions: &'r Row,
-        warp: usize,
-        lanes: u32,
-    ) -> Visit<'r> {
-        Visit {
-            block: self.block,
-            pc: self.pc,
-            warp,
-            lanes,
-            positions,
-            bytes,
-            kind,
-            is_strong: false,
-            unchanged: 0,
-        }
-    }
-
-    fn check(&mut self, window: &Window<'_>, visit: &Visit<'_>) -> Stepped {
-        self.checker
-            .visit(window.target, visit)
-            .map_err(|(lane, finding)| {
-                let place = window.place_of_position(visit.positions[lane]);
-                let cause = match finding {
-                    Finding::Undefined => Cause::Uninitialized(place),
-                    Finding::Race(other, actor) => {
-                        let site = self.grid.geometry.site(self.grid.program, actor);
-                        Cause::Race {
-                            place,
-                            this: visit.kind,
-                            other,
-                            site,
-                        }
-                    }
-                };
-                stumble(visit.warp * LANES + lane, cause)
-            })
     }
 }

@@ -7,8 +7,8 @@ use super::warp::tally;
 use super::{Stepped, stumble};
 use crate::Cause;
 use crate::lanes::{LANES, Row, Rows, bits};
-use crate::program::{Barrier, Slot};
-use crate::threads::Mask;
+use crate::program::Barrier;
+use crate::threads::{Active, Mask};
 
 const BARRIERS: u64 = 16;
 
@@ -96,15 +96,27 @@ impl Pending {
 
 impl Running<'_> {
     #[inline(always)]
-    pub(super) fn barrier(&mut self, barrier: &Barrier, threads: &Mask) -> Stepped<Flow> {
-        let is_everyone =
-            (self.block.live - *threads).is_empty() && !self.block.barriers.is_in_use();
-        let is_plain = barrier.threads.is_none() && barrier.reduce.is_none();
-        if is_everyone && is_plain && matches!(barrier.id, Slot::Uniform(_)) {
+    pub(super) fn barrier(&mut self, barrier: &Barrier, threads: &Active) -> Stepped<Flow> {
+        if self.is_complete_at_once(barrier, threads) {
             self.synchronize(|clocks, block| clocks.sync_block(block));
             return Ok(Flow::Next);
         }
         self.arrive(barrier, threads).map(|()| Flow::Reschedule)
+    }
+
+    /// Whether all the threads that live are here together, and are all that it waits for.
+    #[inline(always)]
+    fn is_complete_at_once(&self, barrier: &Barrier, threads: &Active) -> bool {
+        let agreed = |slot| {
+            let pattern = self.pattern(slot, threads.span())?;
+            (pattern.step == 0).then_some(pattern.start as u32)
+        };
+        let present = threads.warp_set().count_ones() * LANES as u32;
+        barrier.reduce.is_none()
+            && !self.block.barriers.is_in_use()
+            && (self.block.live - **threads).is_empty()
+            && agreed(barrier.id).is_some_and(|id| u64::from(id) < BARRIERS)
+            && (barrier.threads).is_none_or(|count| agreed(count) == Some(present))
     }
 
     fn arrive(&mut self, barrier: &Barrier, threads: &Mask) -> Stepped {

@@ -13,6 +13,7 @@ mod registers;
 mod step;
 mod strided;
 mod warp;
+mod watch;
 mod window;
 mod worker;
 
@@ -27,7 +28,7 @@ use grid::Grid;
 pub(crate) use grid::differs_between_threads;
 
 /// Waking a helper takes about as long as this many thread-instructions.
-const WORK_FOR_A_HELPER: u64 = 200_000;
+const WORK_FOR_A_HELPER: u64 = 300_000;
 
 /// How to run a kernel.
 #[derive(Clone, Copy)]

@@ -23,6 +23,21 @@ fn threads_leave_a_loop_one_by_one_and_meet_again() {
 }
 
 #[test]
+fn a_register_may_hold_constants_and_other_values_in_turn() {
+    let mixed = kernel(
+        "",
+        "mov.u32 %r1, 3; add.u32 %r1, %r1, 4; add.u32 %r1, %r1, %t; mov.u32 %r2, %r1;
+         mov.u32 %r1, 10; mul.lo.u32 %r2, %r2, %r1;
+         mov.u32 %r3, 1; setp.lt.u32 %p0, %t, 2; @%p0 mov.u32 %r3, 2; add.u32 %r2, %r2, %r3;
+         mov.u32 %r4, 100; @%p0 bra join; mov.u32 %r4, 200;
+         join: mov.u32 %r5, 0;
+         again: add.u32 %r2, %r2, %r4; mov.u32 %r4, 1000;
+         add.u32 %r5, %r5, 1; setp.lt.u32 %p1, %r5, 2; @%p1 bra again; st.u32 [%mine], %r2;",
+    );
+    assert_eq!(run(&mixed, shape(1, 3)).unwrap(), [1172, 1182, 1291]);
+}
+
+#[test]
 fn recursion_keeps_each_call_apart() {
     let fibonacci = kernel(
         ".func (.param .b32 r) f(.param .b32 n) {

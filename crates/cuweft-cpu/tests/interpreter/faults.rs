@@ -55,6 +55,7 @@ fn each_mistake_is_named() {
             "offset 64 of `local memory`",
         ),
         ("ld.param.u32 %r1, [out+8];", "offset 8 of `the parameters`"),
+        ("bar.sync 16;", "a barrier's number must be below 16"),
         ("bar.sync 1, 96;", "a barrier can never complete"),
         (
             "shr.u32 %r1, %t, 5; bar.sync %r1;",
