@@ -51,8 +51,8 @@ const MAX_BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 pub(crate) struct Machine {
     pub device: DeviceId,
     pub architecture: u32,
-    /// Whether threads run at once, so that dealing work out to other threads costs next to nothing.
-    pub has_idle_threads: bool,
+    /// Whether it pays for every instruction, so that moving work or data between threads loses.
+    pub is_interpreter: bool,
     pub multiprocessors: u32,
     pub threads_per_multiprocessor: u32,
     pub cache_bytes: u64,
@@ -66,7 +66,7 @@ impl Machine {
                 PlanFor::Gpu(architecture) => device.architecture.min(architecture),
                 PlanFor::Device | PlanFor::Cpu => device.architecture,
             },
-            has_idle_threads: options.plan_for != PlanFor::Cpu,
+            is_interpreter: options.plan_for == PlanFor::Cpu,
             multiprocessors: device.multiprocessors,
             threads_per_multiprocessor: device.threads_per_multiprocessor,
             cache_bytes: device.l2_bytes,

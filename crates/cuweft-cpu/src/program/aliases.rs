@@ -6,8 +6,9 @@
 //! of the second kind.
 
 use cuweft_ptx::code::{Address, AddressOp, Code, Op, Reg, Special, Step, Value};
-use cuweft_ptx::semantics::Operation;
+use cuweft_ptx::semantics::{IntOp, Operation};
 use cuweft_ptx::{Space, Type};
+use smallvec::SmallVec;
 
 use super::lower::Lowering;
 use super::operands::Home;
@@ -106,15 +107,20 @@ impl Lowering<'_, '_> {
             Op::Compute {
                 operation, args, ..
             } => {
-                let constant = |&arg| match arg {
-                    Value::Constant(bits) => Some(bits),
-                    Value::Reg(Reg(index)) => {
-                        self.linker.constant_in(self.usages[index as usize].alias?)
+                let constants: SmallVec<[_; 4]> =
+                    args.iter().map(|&arg| self.constant(arg)).collect();
+                match (operation, &constants[..]) {
+                    (Operation::Int(IntOp::Add | IntOp::Sub, _), [None, Some(0)]) => {
+                        self.fixed(args[0])
                     }
-                    Value::Special(_) | Value::Symbol(..) => None,
-                };
-                let args: Vec<_> = args.iter().map(constant).collect::<Option<_>>()?;
-                Some(self.linker.constant(operation.evaluate(&args)))
+                    (Operation::Int(IntOp::Mad, _), [Some(0), _, _] | [_, Some(0), _]) => {
+                        self.fixed(args[2])
+                    }
+                    _ => {
+                        let args: Vec<_> = constants.into_iter().collect::<Option<_>>()?;
+                        Some(self.linker.constant(operation.evaluate(&args)))
+                    }
+                }
             }
             Op::Address {
                 op: AddressOp::ToGeneric(space) | AddressOp::FromGeneric(space),
@@ -123,6 +129,14 @@ impl Lowering<'_, '_> {
             } if window(*space) == 0 => self.fixed(args[0]),
             Op::Load { address, ty, .. } => self.parameter(address, *ty),
             _ => None,
+        }
+    }
+
+    fn constant(&self, value: Value) -> Option<u64> {
+        match value {
+            Value::Constant(bits) => Some(bits),
+            Value::Reg(Reg(index)) => self.linker.constant_in(self.usages[index as usize].alias?),
+            Value::Special(_) | Value::Symbol(..) => None,
         }
     }
 

@@ -300,8 +300,7 @@ impl Fuser<'_> {
         const MAX_TRIED: usize = 6;
         let natural = Seating::natural(unit.code());
         let mut seatings = vec![natural];
-        let busy_threads = unit.code().footprint.busy_threads;
-        let Some(threads) = busy_threads.filter(|_| self.survey.machine.has_idle_threads) else {
+        let Some(threads) = unit.code().footprint.busy_threads else {
             return seatings;
         };
         let spread = |per_block: i64| {
@@ -376,6 +375,16 @@ impl Fuser<'_> {
             None,
             Apart::Because("they use barriers in blocks of different sizes".into()),
         ))?;
+        let is_in_place = || {
+            let has_its_shape = |lane: &Lane| (lane.blocks, lane.team) == (own.blocks, own.team);
+            is_thread_local
+                && seating == Seating::natural(unit.code())
+                && lanes().all(has_its_shape)
+        };
+        if self.survey.machine.is_interpreter && !is_in_place() {
+            let reason = "on the CPU, only kernels of one shape gain, in which each thread needs only its own results";
+            return Err((None, Apart::Because(reason.into())));
+        }
         let turns = match seating.seat {
             Seat::Spread(per_block) => unit
                 .code()
