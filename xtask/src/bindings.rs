@@ -50,6 +50,7 @@ const DRIVER: Library = Library {
         cuImportExternalSemaphore cuDestroyExternalSemaphore
         cuSignalExternalSemaphoresAsync cuWaitExternalSemaphoresAsync
         cuModuleLoadData cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuModuleGetGlobal_v2
+        cuModuleGetLoadingMode cuLibraryLoadData cuLibraryGetModule cuLibraryUnload
         cuKernelGetFunction
         cuFuncLoad cuFuncGetName cuFuncGetParamInfo cuFuncGetAttribute cuFuncSetAttribute
         cuOccupancyMaxActiveBlocksPerMultiprocessor

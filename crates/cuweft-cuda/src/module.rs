@@ -9,7 +9,8 @@ use cuweft_ir::{ArgumentSlot, Kernel, KernelFacts};
 
 use crate::context::{Context, Handle};
 use crate::driver::sys::{
-    CUfunc_st, CUfunction, CUfunction_attribute as Attribute, CUjit_option, CUmod_st, CUresult,
+    CUfunc_st, CUfunction, CUfunction_attribute as Attribute, CUjit_option, CUlib_st, CUmod_st,
+    CUmodule, CUmoduleLoadingMode, CUresult,
 };
 use crate::driver::{Driver, output};
 use crate::error::{reword, unless};
@@ -26,6 +27,8 @@ pub(crate) struct Module(Arc<Loaded>);
 struct Loaded {
     context: &'static Context,
     raw: Handle<CUmod_st>,
+    /// The library that owns it, if one does.
+    library: Option<Handle<CUlib_st>>,
     ptx: Option<Arc<cuweft_ptx::Module>>,
     image_bytes: u64,
 }
@@ -38,47 +41,106 @@ impl Module {
             Image::Ptx { text, parsed } => (terminated(&ascii(text)), Some(Arc::clone(parsed))),
             Image::Binary(bytes) => (terminated(bytes), None),
         };
-        let mut log = vec![0u8; 16 << 10];
-        let mut options = [
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        ];
-        let loaded = make_room(context, |driver| {
-            let mut values: [*mut c_void; 2] = [
-                log.as_mut_ptr().cast(),
-                ptr::without_provenance_mut(log.len() - 1),
-            ];
-            // SAFETY: the image is terminated text or well formed, and the log is larger than it says.
-            output(|raw| unsafe {
-                driver.cuModuleLoadDataEx(
-                    raw,
-                    words.as_ptr().cast(),
-                    2,
-                    options.as_mut_ptr(),
-                    values.as_mut_ptr(),
-                )
-            })
-        });
-        let raw = loaded.map_err(|error| {
-            let log = CStr::from_bytes_until_nul(&log)
-                .unwrap_or_default()
-                .to_string_lossy();
-            let (device, version) = (context.info.id, context.driver.version());
-            let what = format!(
-                "{device} (sm_{}, CUDA {version}) cannot load the module",
-                context.info.architecture
-            );
-            reword(error, |why| {
-                format!("{what}: {why}\n{log}").trim_end().to_owned()
-            })
-        })?;
+        let is_own = ptx.as_ref().is_some_and(|ptx| ptx.is_own);
+        // SAFETY: the image is terminated text or well formed.
+        let (raw, library) = unsafe {
+            match is_own.then(|| load_library(context, &words)).flatten() {
+                Some((raw, library)) => (raw, Some(library)),
+                None => (load_module(context, &words)?, None),
+            }
+        };
         Ok(Self(Arc::new(Loaded {
             context,
             raw: Handle(raw),
+            library,
             ptx,
             image_bytes: size_of_val(&*words) as u64,
         })))
     }
+}
+
+/// The driver compiles modules one at a time, but libraries side by side, and a plan loads many.
+///
+/// `None` if libraries would be loaded on every device, or on any failure: a library may be compiled
+/// at any later time, so it can be lent no log for the reason.
+///
+/// # Safety
+/// `image` is terminated text, or a well-formed cubin or fatbin.
+unsafe fn load_library(context: &Context, image: &[u64]) -> Option<(CUmodule, Handle<CUlib_st>)> {
+    let driver = context.enter().ok()?;
+    let mut mode = CUmoduleLoadingMode::CU_MODULE_EAGER_LOADING;
+    // SAFETY: the pointer is valid for the call.
+    unsafe { driver.cuModuleGetLoadingMode(&mut mode) }.ok()?;
+    if mode != CUmoduleLoadingMode::CU_MODULE_LAZY_LOADING {
+        return None;
+    }
+    let library = make_room(context, |driver| {
+        use ptr::null_mut as none;
+        // SAFETY: the caller's promise. Without options, the driver keeps its own copy of the image.
+        output(|library| unsafe {
+            driver.cuLibraryLoadData(
+                library,
+                image.as_ptr().cast(),
+                none(),
+                none(),
+                0,
+                none(),
+                none(),
+                0,
+            )
+        })
+    });
+    let library = Handle(library.ok()?);
+    // SAFETY: the library is loaded, and the context current.
+    match output(|raw| unsafe { driver.cuLibraryGetModule(raw, library.0) }) {
+        Ok(raw) => Some((raw, library)),
+        Err(_) => {
+            context
+                .heap
+                .leftovers
+                .push(Leftover::Library(library), size_of_val(image) as u64);
+            None
+        }
+    }
+}
+
+/// # Safety
+/// As for [`load_library`].
+unsafe fn load_module(context: &Context, image: &[u64]) -> Result<CUmodule> {
+    let mut log = vec![0u8; 16 << 10];
+    let mut options = [
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    ];
+    let loaded = make_room(context, |driver| {
+        let mut values: [*mut c_void; 2] = [
+            log.as_mut_ptr().cast(),
+            ptr::without_provenance_mut(log.len() - 1),
+        ];
+        // SAFETY: the caller's promise, and the log is larger than it says.
+        output(|raw| unsafe {
+            driver.cuModuleLoadDataEx(
+                raw,
+                image.as_ptr().cast(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
+        })
+    });
+    loaded.map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log)
+            .unwrap_or_default()
+            .to_string_lossy();
+        let (device, version) = (context.info.id, context.driver.version());
+        let what = format!(
+            "{device} (sm_{}, CUDA {version}) cannot load the module",
+            context.info.architecture
+        );
+        reword(error, |why| {
+            format!("{what}: {why}\n{log}").trim_end().to_owned()
+        })
+    })
 }
 
 /// The driver refuses other characters even in comments and file names, where the parser lets them be.
@@ -143,10 +205,9 @@ impl Drop for Loaded {
             .flat_map(|ptx| ptx.variables())
             .map(cuweft_ptx::Variable::size);
         let bytes = variables.fold(self.image_bytes, u64::saturating_add);
-        self.context
-            .heap
-            .leftovers
-            .push(Leftover::Module(Handle(self.raw.0)), bytes);
+        let module = Leftover::Module(Handle(self.raw.0));
+        let owner = self.library.take().map_or(module, Leftover::Library);
+        self.context.heap.leftovers.push(owner, bytes);
     }
 }
 

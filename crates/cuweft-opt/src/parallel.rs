@@ -31,16 +31,3 @@ pub(crate) fn with_helpers<Job: Send, R>(
         result
     })
 }
-
-/// Runs `aside` on another thread while this one runs `here`, or afterwards if there is no other.
-pub(crate) fn join<A, B: Send>(here: impl FnOnce() -> A, aside: impl Fn() -> B + Sync) -> (A, B) {
-    std::thread::scope(|scope| {
-        let helper = std::thread::Builder::new().spawn_scoped(scope, &aside);
-        let first = here();
-        let second = helper.map_or_else(|_| Ok(aside()), |helper| helper.join());
-        (
-            first,
-            second.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        )
-    })
-}

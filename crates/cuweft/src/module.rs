@@ -50,8 +50,8 @@ impl Device {
 
     /// Loads PTX without reading its code, which is then as opaque as a cubin's. `outline` declares
     /// the same kernels.
-    pub(crate) fn load_unread(&self, text: &str, outline: &str) -> Result<Module> {
-        let parsed = &Arc::new(cuweft_ptx::parse(outline)?);
+    pub(crate) fn load_unread(&self, text: &str, outline: cuweft_ptx::Module) -> Result<Module> {
+        let parsed = &Arc::new(outline);
         // SAFETY: only a binary image carries a promise.
         unsafe { self.load_as(Image::Ptx { text, parsed }, None) }
     }

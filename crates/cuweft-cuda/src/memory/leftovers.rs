@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::host_pointer;
 use crate::context::{Context, Handle};
-use crate::driver::sys::{CUarray_st, CUmod_st, CUresult, CUtexObject};
+use crate::driver::sys::{CUarray_st, CUlib_st, CUmod_st, CUresult, CUtexObject};
 use crate::driver::{self, Driver};
 use crate::queue::all_idle;
 
@@ -26,6 +26,7 @@ pub(crate) enum Leftover {
     Array(Handle<CUarray_st>),
     Texture(CUtexObject),
     Module(Handle<CUmod_st>),
+    Library(Handle<CUlib_st>),
 }
 
 #[derive(Default)]
@@ -103,6 +104,7 @@ fn destroy_all(context: &Context) {
                 Leftover::Array(array) => driver.cuArrayDestroy(array.0),
                 Leftover::Texture(texture) => driver.cuTexObjectDestroy(texture),
                 Leftover::Module(module) => driver.cuModuleUnload(module.0),
+                Leftover::Library(library) => driver.cuLibraryUnload(library.0),
             }
         });
     }

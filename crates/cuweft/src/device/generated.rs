@@ -35,22 +35,27 @@ impl Cache {
     }
 }
 
+fn parse_own(ptx: &str) -> Result<cuweft_ptx::Module> {
+    Ok(cuweft_ptx::Module {
+        is_own: true,
+        ..cuweft_ptx::parse(ptx)?
+    })
+}
+
 impl Device {
     pub(crate) fn generated_kernel(&self, name: &str, ptx: &str) -> Result<ir::Kernel> {
         self.cached_kernel(name, ptx, || Ok((ptx.into(), self.load_own(ptx)?)))
     }
 
     fn load_own(&self, ptx: &str) -> Result<Module> {
-        let mut parsed = cuweft_ptx::parse(ptx)?;
-        parsed.is_own = true;
-        self.load_parsed(ptx, parsed)
+        self.load_parsed(ptx, parse_own(ptx)?)
     }
 
     /// Nothing reads a plan's kernels again but the CPU, which runs them.
     fn planned_kernel(&self, name: &str, ptx: &Arc<str>) -> Result<ir::Kernel> {
         self.cached_kernel(name, ptx, || {
             let module = match self.is_gpu() {
-                true => self.load_unread(ptx, &cuweft_ptx::compose::outline(ptx)),
+                true => self.load_unread(ptx, parse_own(&cuweft_ptx::compose::outline(ptx))?),
                 false => self.load_own(ptx),
             };
             Ok((Arc::clone(ptx), module?))

@@ -10,7 +10,7 @@ use cuweft::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUdevice, CUdevice_attribute as Attribute, CUdeviceptr, CUfunction,
     CUfunction_attribute, CUgraph, CUgraphEdgeData, CUgraphNode, CUgraphNodeParams,
     CUgraphNodeType, CUhostFn, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule,
-    CUresult, CUstream,
+    CUmoduleLoadingMode, CUresult, CUstream,
 };
 
 /// An entry of the table that stores a value through its first argument.
@@ -98,6 +98,7 @@ pub(crate) fn table() -> Table {
             c_int,
             (_: CUfunction, threads: c_int, _: usize) => 2048 / threads
         ),
+        cuModuleGetLoadingMode: gives!(CUmoduleLoadingMode, () => CUmoduleLoadingMode::CU_MODULE_LAZY_LOADING),
         cuStreamCreate: gives!(CUstream, (_: c_uint) => ptr::without_provenance_mut(unique())),
         cuMemAlloc_v2: gives!(CUdeviceptr, (_: usize) => unique() as u64),
         cuMemAllocManaged: gives!(CUdeviceptr, (bytes: usize, _: c_uint) => {

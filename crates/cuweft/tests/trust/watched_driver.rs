@@ -9,7 +9,7 @@ use cuweft::driver::{Driver, Table};
 use cuweft::{Device, Result};
 
 /// Each kind of object, the calls that make one, and the calls that destroy one.
-const OBJECTS: [(&str, &[&str], &[&str]); 12] = [
+const OBJECTS: [(&str, &[&str], &[&str]); 13] = [
     (
         "memory",
         &["cuMemAlloc_v2", "cuMemAllocManaged"],
@@ -22,6 +22,7 @@ const OBJECTS: [(&str, &[&str], &[&str]); 12] = [
     ("arrays", &["cuArray3DCreate_v2"], &["cuArrayDestroy"]),
     ("textures", &["cuTexObjectCreate"], &["cuTexObjectDestroy"]),
     ("modules", &["cuModuleLoadDataEx"], &["cuModuleUnload"]),
+    ("libraries", &["cuLibraryLoadData"], &["cuLibraryUnload"]),
     ("streams", &["cuStreamCreate"], &["cuStreamDestroy_v2"]),
     ("events", &["cuEventCreate"], &["cuEventDestroy_v2"]),
     (

@@ -1,6 +1,6 @@
 //! Turns an entry into a plan for the graph at hand, and loads its kernels.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cuweft_ir::{
     Arena, Attributes, BodyId, Buffer, Condition, Fill, Graph, Launch, Node, NodeId, Op, Reference,
@@ -16,26 +16,21 @@ use crate::passes::arena;
 use crate::plan::{self, Hold, Plan};
 use crate::survey::kernels::recall_summary;
 
-/// The driver loads modules one at a time, and slower still if threads compete for it.
 pub(super) fn decode(bytes: &[u8], subject: &Subject<'_>) -> Option<Plan> {
     let (codes, rest) = postcard::take_from_bytes::<Vec<Code<'_>>>(bytes).ok()?;
-    let load_all = || {
-        codes
-            .iter()
-            .map(|code| load(code, subject))
-            .collect::<Option<Vec<_>>>()
-    };
-    let span = tracing::trace_span!("rebuild");
-    let rebuild = || span.in_scope(|| Reader::read(postcard::from_bytes(rest).ok()?, subject));
-    let (generated, unfinished) = parallel::join(load_all, rebuild);
-    let (
-        generated,
-        Unfinished {
-            mut plan,
-            mut graph,
-            calls,
-        },
-    ) = (generated?, unfinished?);
+    let loaded: Vec<_> = codes.iter().map(|_| OnceLock::new()).collect();
+    let load_one = |place: usize| drop(loaded[place].set(load(&codes[place], subject)));
+    let Unfinished {
+        mut plan,
+        mut graph,
+        calls,
+    } = parallel::with_helpers(load_one, |submit| {
+        (0..codes.len()).for_each(submit);
+        let _span = tracing::trace_span!("rebuild").entered();
+        Reader::read(postcard::from_bytes(rest).ok()?, subject)
+    })?;
+    let generated = loaded.into_iter().map(|one| one.into_inner().flatten());
+    let generated: Vec<_> = generated.collect::<Option<_>>()?;
     for (id, call, references) in calls {
         graph.node_mut(id).op = Op::Kernel(Launch {
             kernel: generated.get(call.kernel)?.kernel.clone(),
