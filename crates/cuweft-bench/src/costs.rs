@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use cuweft::{ExecOptions, Graph, Level, Ops, Param};
+use cuweft::{ExecOptions, Graph, Level, Ops, Param, PlanStore};
 
 use crate::compare::Bench;
 use crate::direct::gpu::{self, Call, Gpu, Memory};
@@ -199,13 +199,20 @@ pub(crate) fn print_planning(bench: &Bench, kernel_counts: &[usize]) -> Result<(
         "Nodes planned",
         "Instantiate, ms",
         "Peak heap, MiB",
+        "From a stored plan, ms",
     ];
     let table = Table::start("Planning", 0, &titles);
+    let folder = tempfile::tempdir()?;
+    let stores = [PlanStore::Off, PlanStore::In(folder.path().into())];
+    let [afresh, storing] = &stores.map(|plan_store| ExecOptions {
+        plan_store,
+        ..bench.options.clone()
+    });
     for &kernels in kernel_counts {
         let program = long_program(kernels);
-        let plan = || {
+        let plan = |options| {
             let written = Written::new(&bench.session, &program, &Inputs::default())?;
-            let (planned, heap) = heap::watch(|| written.instantiate(&bench.options));
+            let (planned, heap) = heap::watch(|| written.instantiate(options));
             planned.map(|planned| {
                 (
                     planned.instantiation,
@@ -214,12 +221,15 @@ pub(crate) fn print_planning(bench: &Bench, kernel_counts: &[usize]) -> Result<(
                 )
             })
         };
-        let (time, nodes, peak) = plan()?.min(plan()?);
+        let (time, nodes, peak) = plan(afresh)?.min(plan(afresh)?);
+        plan(storing)?;
+        let (from_file, ..) = plan(storing)?;
         table.row([
             kernels.to_string(),
             nodes.to_string(),
             figure(time.as_secs_f64() * 1e3),
             figure(peak as f64 / f64::from(1 << 20)),
+            figure(from_file.as_secs_f64() * 1e3),
         ]);
     }
     Ok(())

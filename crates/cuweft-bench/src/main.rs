@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use cuweft::{Device, ExecOptions, Level, Pass, PlanFor, PlanStore};
+use cuweft::{Device, ExecOptions, Level, Pass, PlanFor};
 use rayon::prelude::*;
 
 use compare::{Bench, Way};
@@ -144,9 +144,6 @@ impl Options {
         let device = Device::best()?;
         let mut options = ExecOptions::at(self.level);
         options.optimizer.disabled.clone_from(&self.without);
-        if self.costs {
-            options.plan_store = PlanStore::Off;
-        }
         if self.plan || self.costs || self.loops {
             options.optimizer.plan_for = PlanFor::Gpu(device.info().architecture);
         }

@@ -5,6 +5,8 @@ mod fixture;
 mod hazards;
 mod loops;
 mod passes;
+#[path = "../conformance/process.rs"]
+mod process;
 mod random;
 mod stored;
 mod toolkit;

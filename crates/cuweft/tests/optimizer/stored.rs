@@ -1,13 +1,14 @@
 //! Plans that are read from files: when one serves, when it must not, and damaged files.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use cuweft::{Detail, Exec, ExecOptions, Level, Node, Ops, Pass, PlanStore};
 use tempfile::{TempDir, tempdir};
 
 use crate::fixture::{Fixture, Operands, PTX, device};
+use crate::process::in_own_process_with;
 
 const LEN: usize = 512;
 const READ_FROM: &str = "The plan was read from";
@@ -236,4 +237,64 @@ fn threads_that_store_one_plan_at_once_leave_one_file() -> Result<()> {
     assert!(was_read(&run()?));
     assert_eq!(files(&folder)?.len(), 1);
     Ok(())
+}
+
+/// Runs `test` where the user's cache is a new folder. `CUWEFT_PLANS` is `plans`, with that folder
+/// for `{}`. The test is given the folder, and the report of a graph's second instantiation.
+fn with_variable(plans: &str, test: impl FnOnce(&Path, &str) -> Result<()>) -> Result<()> {
+    const CACHE: &str = if cfg!(windows) {
+        "LOCALAPPDATA"
+    } else {
+        "XDG_CACHE_HOME"
+    };
+    let folder = tempdir()?;
+    let cache = folder.path().to_string_lossy();
+    let variables = [
+        (CACHE, &*cache),
+        ("CUWEFT_PLANS", &plans.replace("{}", &cache)),
+    ];
+    let inside = || {
+        let report = || {
+            anyhow::Ok(
+                Chain::new(Twist::None)?
+                    .f
+                    .checked(&ExecOptions::default())?
+                    .explain(),
+            )
+        };
+        report()?;
+        test(std::env::var(CACHE)?.as_ref(), &report()?)
+    };
+    Ok(in_own_process_with(&variables, || {
+        inside().map_err(cuweft::Error::other)
+    })?)
+}
+
+#[test]
+fn the_variable_names_the_folder() -> Result<()> {
+    with_variable("{}/chosen", |cache, report| {
+        let expected = format!("{READ_FROM} {}/chosen", cache.display());
+        ensure!(report.contains(&expected), "{report}");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_variable_switches_storing_off() -> Result<()> {
+    with_variable("off", |cache, report| {
+        ensure!(
+            !report.contains(READ_FROM) && cache.read_dir()?.count() == 0,
+            "{report}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn without_the_variable_only_a_gpus_plans_go_to_the_users_cache() -> Result<()> {
+    with_variable("", |cache, report| {
+        let is_stored = [report.contains(READ_FROM), cache.join("cuweft").exists()];
+        ensure!(is_stored == [device()?.is_gpu(); 2], "{report}");
+        Ok(())
+    })
 }
