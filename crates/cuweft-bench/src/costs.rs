@@ -42,7 +42,7 @@ pub(crate) fn print_host_costs(bench: &Bench, node_counts: &[usize]) -> Result<(
     let mut heap_uses = Vec::new();
     for &nodes in node_counts {
         let (mut direct, mut ours) = (Samples::default(), Samples::default());
-        let (rounds, launches) = ((20_000 / nodes).clamp(1, 15), (10_000 / nodes).clamp(3, 20));
+        let (rounds, launches) = ((20_000 / nodes).clamp(1, 45), (10_000 / nodes).clamp(3, 20));
         for round in 0..rounds {
             if let Some(gpu) = &bench.gpu {
                 sample_direct(gpu, nodes, launches, &mut direct)?;

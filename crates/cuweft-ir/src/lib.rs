@@ -23,6 +23,7 @@ mod node;
 mod op;
 mod order;
 mod placement;
+mod plain;
 mod resource;
 mod text;
 mod transfer;
@@ -34,7 +35,7 @@ pub use binding::{
 };
 pub use device::{DeviceId, DeviceInfo, DeviceKind};
 pub use embed::Identity;
-pub use graph::{Body, BodyId, Edge, EdgeKind, Graph, NodeId, Pack, PackedLaunch, PlainLaunch};
+pub use graph::{Body, BodyId, Edge, EdgeKind, Graph, NodeId, Pack, PackedLaunch};
 pub use launch::{
     AccessWindow, Attributes, CachePreference, ClusterPolicy, Launch, Reference, Shape, Target,
 };
@@ -45,6 +46,7 @@ pub use op::{
 };
 pub use order::Order;
 pub use placement::{Addresses, Arena};
+pub use plain::PlainLaunch;
 pub use resource::{
     ArgumentSlot, Buffer, BufferInfo, Callback, Condition, ConditionInfo, Event, Kernel,
     KernelFacts, KernelInfo, MemoryKind, Module, ModuleInfo, Native, Number, Object, ObjectInfo,

@@ -19,7 +19,12 @@ const DEVICE: DeviceId = DeviceId {
 
 /// A kernel that takes a pointer and a byte.
 fn kernel() -> Kernel {
-    let slot = |offset, bytes| ArgumentSlot {
+    kernel_with([(0, 8), (8, 1)])
+}
+
+/// `slots` has the offset and size of each argument.
+fn kernel_with(slots: impl IntoIterator<Item = (u32, u32)>) -> Kernel {
+    let slot = |(offset, bytes)| ArgumentSlot {
         offset,
         bytes,
         number: None,
@@ -27,7 +32,7 @@ fn kernel() -> Kernel {
     Kernel::new(KernelInfo {
         name: "step".into(),
         facts: KernelFacts {
-            arguments: vec![slot(0, 8), slot(8, 1)],
+            arguments: slots.into_iter().map(slot).collect(),
             ..KernelFacts::default()
         },
         native: Box::new(()),
@@ -90,6 +95,21 @@ fn launches_read_back_whether_their_kernels_and_views_repeat_soon_late_or_never(
     assert_eq!(graph.lone_nodes().count(), 4);
     let found: Vec<_> = (graph.nodes().map(|(id, node)| (id, node.op.clone()))).collect();
     assert_eq!(found, expected);
+}
+
+#[test]
+fn launches_with_as_many_views_as_can_be_packed_read_back() {
+    let slots = (0..12).map(|word| (8 * word, 8));
+    let (kernel, mut graph) = (kernel_with(slots), Graph::default());
+    let mut add = |number| {
+        let views: Vec<_> = (0..8).map(|_| view()).collect();
+        let mut launch = launch(&kernel, &views[0], 0);
+        launch.views.extend((8..).step_by(8).zip(&views[1..]));
+        launch.arguments[95] = number as u8;
+        (graph.add_packed(&launch, &[]), launch.to_node().op)
+    };
+    let expected: Vec<_> = (0..LAUNCHES).map(&mut add).collect();
+    assert!(expected.iter().all(|(id, op)| graph[*id].op == *op));
 }
 
 #[test]

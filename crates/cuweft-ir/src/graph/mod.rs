@@ -11,9 +11,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::{Condition, Node, NodeName, OpKind, Parameter};
+use crate::{Condition, Node, NodeName, OpKind, Parameter, PlainLaunch};
 use chunked::Chunked;
-pub use packed::{Pack, PackedLaunch, PlainLaunch};
+pub use packed::{Pack, PackedLaunch};
 use packed::{Packs, Place};
 
 /// A node of one graph, printed as `n3`. Ids rise in order of creation and are never reused.
@@ -156,12 +156,18 @@ pub struct Graph {
     pub attachments: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
+/// Spares a small graph its first few reallocations.
+const FIRST_MEMBERS: usize = 64;
+
 impl Default for Graph {
     fn default() -> Self {
         Self {
             entries: Chunked::new(),
             packs: Packs::default(),
-            bodies: vec![Some(Body::default())],
+            bodies: vec![Some(Body {
+                members: Vec::with_capacity(FIRST_MEMBERS),
+                ..Body::default()
+            })],
             len: 0,
             starts_early: false,
             parameters: Arc::default(),

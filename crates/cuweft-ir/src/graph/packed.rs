@@ -13,9 +13,8 @@ use arrayvec::ArrayVec;
 use super::NodeId;
 use super::chunked::push_in_place;
 use crate::launch::fill_in;
-use crate::{
-    Attributes, Binding, Kernel, Launch, Node, Op, Parameter, Reference, Shape, Target, View,
-};
+use crate::plain::{ARGUMENT_BYTES, LINKS};
+use crate::{Kernel, Node, Parameter, PlainLaunch, Shape, View};
 
 /// The most launches in a pack. Changing one unpacks them all.
 const LAUNCHES: usize = 64;
@@ -23,64 +22,11 @@ const LAUNCHES: usize = 64;
 /// How far back a pack looks for a kernel or a view that it already holds.
 const RECENT: usize = 8;
 
-/// The most bytes of arguments in a plain launch.
-const ARGUMENT_BYTES: usize = 96;
+/// Arguments are stored in whole blocks, which are copied without a call.
+const BLOCK_BYTES: usize = 32;
 
-/// The most views in a plain launch, and the most parameters.
-const LINKS: usize = 8;
-
-/// A launch without attributes, whose few arguments are data, fixed views and parameters.
-pub struct PlainLaunch<'a> {
-    /// The kernel.
-    pub kernel: &'a Kernel,
-    /// Its size.
-    pub shape: Shape,
-    /// As [`Launch::arguments`], then zeros.
-    pub arguments: [u8; ARGUMENT_BYTES],
-    /// The views among the arguments, by rising offset.
-    pub views: ArrayVec<(u32, &'a View), LINKS>,
-    /// The parameters that supply arguments, with their offsets.
-    pub parameters: ArrayVec<(u32, &'a Parameter), LINKS>,
-    site: &'static Location<'static>,
-}
-
-impl<'a> PlainLaunch<'a> {
-    /// A launch that has yet to be given its arguments.
-    #[inline(always)]
-    pub fn new(kernel: &'a Kernel, shape: Shape, site: &'static Location<'static>) -> Self {
-        Self {
-            kernel,
-            shape,
-            arguments: [0; ARGUMENT_BYTES],
-            views: ArrayVec::new(),
-            parameters: ArrayVec::new(),
-            site,
-        }
-    }
-
-    /// It as a node of its own.
-    pub fn to_node(&self) -> Node {
-        let reference = |&(at, view): &(u32, &View)| Reference {
-            at,
-            target: Target::View(view.clone()),
-        };
-        let binding = |&(at, parameter): &(u32, &Parameter)| Binding::Bytes {
-            at,
-            parameter: parameter.clone(),
-        };
-        let launch = Launch {
-            kernel: self.kernel.clone(),
-            shape: self.shape,
-            attributes: Attributes::default(),
-            arguments: self.arguments[..self.kernel.facts.argument_bytes() as usize].into(),
-            references: self.views.iter().map(reference).collect(),
-        };
-        Node {
-            bindings: self.parameters.iter().map(binding).collect(),
-            ..Node::at(Op::Kernel(launch), self.site)
-        }
-    }
-}
+// Every offset and every place of a block fits a byte.
+const _: () = assert!(ARGUMENT_BYTES <= 256 && LAUNCHES * ARGUMENT_BYTES / BLOCK_BYTES <= 256);
 
 /// Enabled launches at a graph's top level. Each has work, and none of its views is empty.
 #[derive(Clone, Default)]
@@ -88,23 +34,27 @@ pub struct Pack {
     records: Vec<Record>,
     kernels: Vec<Kernel>,
     views: Vec<View>,
+    arguments: Vec<[u8; BLOCK_BYTES]>,
     parameters: Vec<(u32, Parameter)>,
+    /// By launch, as far as there were any when a label was last given.
+    labels: Vec<Option<Arc<str>>>,
+    /// By launch. They are kept, so that the copies of a graph share each node.
+    nodes: OnceLock<Box<[OnceLock<Arc<Node>>; LAUNCHES]>>,
 }
 
-/// One launch, as places in its pack's lists.
+/// One launch, as places in its pack's lists. Building takes time in proportion to its size.
 #[derive(Clone)]
 struct Record {
     id: NodeId,
-    kernel: u16,
+    place: u8,
+    kernel: u8,
+    first_block: u8,
+    blocks: u8,
     shape: Shape,
-    arguments: [u8; ARGUMENT_BYTES],
     /// Each an offset among the arguments, and a view's place.
-    pointers: ArrayVec<(u16, u16), LINKS>,
+    pointers: ArrayVec<(u8, u8), LINKS>,
     parameters: Range<u16>,
     site: &'static Location<'static>,
-    label: Option<Arc<str>>,
-    /// Kept, so that the copies of a graph share one node.
-    node: OnceLock<Arc<Node>>,
 }
 
 impl Pack {
@@ -127,12 +77,24 @@ impl Pack {
         self.records.len()
     }
 
+    /// Whether it has room for any launch.
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.records.len() < LAUNCHES && self.views.len() + LINKS <= 256
+    }
+
     #[inline(always)]
     fn push(&mut self, id: NodeId, launch: &PlainLaunch<'_>) {
-        if self.records.is_empty() {
+        let place = self.records.len();
+        if place == 0 {
             self.records.reserve_exact(LAUNCHES);
+            self.arguments.reserve_exact(LAUNCHES);
         }
-        let first = self.parameters.len();
+        let (first_block, first_parameter) = (self.arguments.len(), self.parameters.len());
+        let blocks = (launch.kernel.facts.argument_bytes() as usize).div_ceil(BLOCK_BYTES);
+        for block in &launch.arguments.as_chunks().0[..blocks] {
+            push_in_place(&mut self.arguments, || *block);
+        }
         for &(at, parameter) in &launch.parameters {
             if self.parameters.is_empty() {
                 self.parameters.reserve_exact(LAUNCHES);
@@ -142,39 +104,37 @@ impl Pack {
         let kernel = hold(&mut self.kernels, launch.kernel);
         let record = push_in_place(&mut self.records, || Record {
             id,
+            place: place as u8,
             kernel,
+            first_block: first_block as u8,
+            blocks: blocks as u8,
             shape: launch.shape,
-            arguments: launch.arguments,
             pointers: ArrayVec::new(),
-            parameters: first as u16..self.parameters.len() as u16,
+            parameters: first_parameter as u16..self.parameters.len() as u16,
             site: launch.site,
-            label: None,
-            node: OnceLock::new(),
         });
         for &(at, view) in &launch.views {
-            record
-                .pointers
-                .push((at as u16, hold(&mut self.views, view)));
+            (record.pointers).push((at as u8, hold(&mut self.views, view)));
         }
     }
 }
 
 /// The place of `item` in `held`, where it is added unless it is among the latest.
 #[inline(always)]
-fn hold<T: Clone + PartialEq>(held: &mut Vec<T>, item: &T) -> u16 {
+fn hold<T: Clone + PartialEq>(held: &mut Vec<T>, item: &T) -> u8 {
     if held.last() == Some(item) {
-        return (held.len() - 1) as u16;
+        return (held.len() - 1) as u8;
     }
     hold_another(held, item)
 }
 
-fn hold_another<T: Clone + PartialEq>(held: &mut Vec<T>, item: &T) -> u16 {
+fn hold_another<T: Clone + PartialEq>(held: &mut Vec<T>, item: &T) -> u8 {
     let (len, first) = (held.len(), held.len().saturating_sub(RECENT));
     if let Some(place) = held[first..].iter().rposition(|other| other == item) {
-        return (first + place) as u16;
+        return (first + place) as u8;
     }
     held.push(item.clone());
-    len as u16
+    len as u8
 }
 
 /// One launch of a [`Pack`].
@@ -209,11 +169,21 @@ impl<'a> PackedLaunch<'a> {
         &self.record.shape
     }
 
-    /// As [`Launch::resolve`], but with zeros at the end.
+    #[inline]
+    fn arguments(self) -> &'a [u8] {
+        let Record {
+            first_block,
+            blocks,
+            ..
+        } = *self.record;
+        self.pack.arguments[first_block.into()..][..blocks.into()].as_flattened()
+    }
+
+    /// As [`Launch::resolve`](crate::Launch::resolve), but with zeros at the end.
     #[inline]
     pub fn resolve(self, resolved: &mut Vec<u8>, address_of: impl Fn(&View) -> u64) {
         let words = self.views().map(|(at, view)| (at, address_of(view)));
-        fill_in(resolved, &self.record.arguments, words);
+        fill_in(resolved, self.arguments(), words);
     }
 
     /// The offsets of the views among the arguments, rising, with their places in [`Pack::views`].
@@ -237,17 +207,15 @@ impl<'a> PackedLaunch<'a> {
 
     #[inline]
     pub(super) fn node(self) -> &'a Arc<Node> {
-        self.record.node.get_or_init(|| {
-            let plain = PlainLaunch {
-                kernel: self.kernel(),
-                shape: self.record.shape,
-                arguments: self.record.arguments,
-                views: self.views().collect(),
-                parameters: self.parameters().collect(),
-                site: self.record.site,
-            };
+        let empty = || Box::new([const { OnceLock::new() }; LAUNCHES]);
+        let place = usize::from(self.record.place);
+        self.pack.nodes.get_or_init(empty)[place].get_or_init(|| {
+            let mut plain = PlainLaunch::new(self.kernel(), self.record.shape, self.record.site);
+            plain.arguments[..self.arguments().len()].copy_from_slice(self.arguments());
+            plain.views.extend(self.views());
+            plain.parameters.extend(self.parameters());
             Arc::new(Node {
-                label: self.record.label.clone(),
+                label: self.pack.labels.get(place).cloned().flatten(),
                 ..plain.to_node()
             })
         })
@@ -282,7 +250,7 @@ pub(super) struct Packs {
 impl Packs {
     #[inline(always)]
     pub(super) fn push(&mut self, id: NodeId, launch: &PlainLaunch<'_>) -> Place {
-        if self.open.records.len() == LAUNCHES {
+        if !self.open.has_room() {
             self.close();
         }
         let place = Place(self.closed.len() * LAUNCHES + self.open.records.len());
@@ -299,6 +267,7 @@ impl Packs {
         let mut pack = std::mem::take(&mut self.open);
         if len < LAUNCHES / 4 {
             pack.records.shrink_to_fit();
+            pack.arguments.shrink_to_fit();
             pack.parameters.shrink_to_fit();
         }
         self.closed.push(Some(Arc::new(pack)));
@@ -316,10 +285,12 @@ impl Packs {
 
     /// A launch's label, if no other graph shares it.
     pub(super) fn label_mut(&mut self, place: Place) -> Option<&mut Option<Arc<str>>> {
-        let is_open = place.pack() == self.closed.len();
-        let record = is_open.then(|| &mut self.open.records[place.launch()])?;
-        record.node.take();
-        Some(&mut record.label)
+        let pack = (place.pack() == self.closed.len()).then_some(&mut self.open)?;
+        if let Some(nodes) = pack.nodes.get_mut() {
+            nodes[place.launch()].take();
+        }
+        pack.labels.resize(pack.records.len(), None);
+        Some(&mut pack.labels[place.launch()])
     }
 
     /// Takes out the whole pack that holds a launch.

@@ -245,7 +245,7 @@ impl Graph {
     #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.shared.state.lock();
-        if state.disposed || !state.ir.has_body(self.body) {
+        if state.disposed || (self.body != BodyId::ROOT && !state.ir.has_body(self.body)) {
             return Err(self.disposed());
         }
         Ok(state)
