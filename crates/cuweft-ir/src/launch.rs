@@ -6,6 +6,8 @@ use crate::{Access, Condition, Kernel, Object, View};
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+// Padded to whole vectors: copies that overlap stall the loads after them.
+#[repr(align(8))]
 pub struct Shape {
     /// Blocks along x, y and z.
     pub grid: [u32; 3],

@@ -428,37 +428,40 @@ impl Graph {
     #[inline]
     pub fn add(&mut self, body: BodyId, node: impl Into<Arc<Node>>, inputs: &[Edge]) -> NodeId {
         let node = node.into();
-        let id = self.follow(inputs);
+        let id = self.next_id();
         for &owned in node.op.bodies() {
             self.body_mut(owned).owner = Some(id);
         }
-        self.add_entry(id, body, Stored::Alone(node), inputs)
+        self.add_entry(id, body, || Stored::Alone(node), inputs)
     }
 
     /// As [`add`](Self::add) at the top level, for a launch that [may be packed](crate::verify::packable).
     #[inline(always)]
     pub fn add_packed(&mut self, launch: &PlainLaunch<'_>, inputs: &[Edge]) -> NodeId {
-        let id = self.follow(inputs);
+        let id = self.next_id();
         let place = self.packs.push(id, launch);
-        self.add_entry(id, BodyId::ROOT, Stored::Packed(place), inputs)
+        self.add_entry(id, BodyId::ROOT, move || Stored::Packed(place), inputs)
     }
 
-    /// The id of the next node, noted at the sources of its edges.
+    #[inline]
+    fn next_id(&self) -> NodeId {
+        NodeId::from_index(self.entries.len())
+    }
+
     #[inline(always)]
-    fn follow(&mut self, inputs: &[Edge]) -> NodeId {
-        let id = NodeId::from_index(self.entries.len());
-        match *inputs {
-            [only] => self.leave(only, id),
-            _ => inputs.iter().for_each(|&input| self.leave(input, id)),
+    fn add_entry(
+        &mut self,
+        id: NodeId,
+        body: BodyId,
+        node: impl FnOnce() -> Stored,
+        inputs: &[Edge],
+    ) -> NodeId {
+        for &input in inputs {
+            self.leave(input, id);
         }
-        id
-    }
-
-    #[inline(always)]
-    fn add_entry(&mut self, id: NodeId, body: BodyId, node: Stored, inputs: &[Edge]) -> NodeId {
         let entry = self.entries.push_with(move || {
             Some(Entry {
-                node,
+                node: node(),
                 body,
                 inputs: SmallVec::new(),
                 outputs: SmallVec::new(),

@@ -91,15 +91,15 @@ impl Pack {
             self.arguments.reserve_exact(LAUNCHES);
         }
         let (first_block, first_parameter) = (self.arguments.len(), self.parameters.len());
-        let blocks = (launch.kernel.facts.argument_bytes() as usize).div_ceil(BLOCK_BYTES);
-        for block in &launch.arguments.as_chunks().0[..blocks] {
-            push_in_place(&mut self.arguments, || *block);
-        }
         for &(at, parameter) in &launch.parameters {
             if self.parameters.is_empty() {
                 self.parameters.reserve_exact(LAUNCHES);
             }
             self.parameters.push((at, parameter.clone()));
+        }
+        let blocks = (launch.kernel.facts.argument_bytes() as usize).div_ceil(BLOCK_BYTES);
+        for block in &launch.arguments.as_chunks().0[..blocks] {
+            push_in_place(&mut self.arguments, || *block);
         }
         let kernel = hold(&mut self.kernels, launch.kernel);
         let record = push_in_place(&mut self.records, || Record {

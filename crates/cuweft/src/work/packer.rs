@@ -25,18 +25,29 @@ pub(crate) fn pack_plain<'a>(
     args: &'a impl IntoArgs,
 ) -> bool {
     let slots = launch.kernel.facts.arguments.iter();
-    let mut packer = Packer { launch, slots };
-    shape.is_plain() && args.pack(&mut packer).is_some() && packer.slots.len() == 0
+    shape.is_plain()
+        && slots.len() == args.count()
+        && args.pack(&mut Packer { launch, slots }).is_some()
 }
 
 impl<'a> Packer<'a, '_> {
+    /// The offset of the next argument, and its bytes to write.
+    #[inline(always)]
+    fn next(&mut self, len: usize, given: Type) -> Option<(u32, &mut [u8])> {
+        let slot = (self.slots.next()).filter(|slot| given.fits(slot, len))?;
+        let start = slot.offset as usize;
+        Some((
+            slot.offset,
+            self.launch.arguments.get_mut(start..start + len)?,
+        ))
+    }
+
     /// Writes the next argument and returns its offset.
     #[inline(always)]
     fn place(&mut self, bytes: &[u8], given: Type) -> Option<u32> {
-        let slot = (self.slots.next()).filter(|slot| given.fits(slot, bytes.len()))?;
-        let start = slot.offset as usize;
-        (self.launch.arguments.get_mut(start..start + bytes.len())?).copy_from_slice(bytes);
-        Some(slot.offset)
+        let (at, room) = self.next(bytes.len(), given)?;
+        room.copy_from_slice(bytes);
+        Some(at)
     }
 
     #[inline(always)]
@@ -94,7 +105,7 @@ macro_rules! views {
         impl<T: Pod> KernelArg for $view {
             #[inline(always)]
             fn pack<'a>(&'a self, packer: &mut Packer<'a, '_>) -> Option<()> {
-                let at = packer.place(&[0; 8], Type::word("pointer"))?;
+                let (at, _) = packer.next(8, Type::word("pointer"))?;
                 packer.address(at, &self.any)
             }
         }
@@ -106,6 +117,9 @@ views!(View<T>, &View<T>, &Buffer<T>, &ViewParam<T>);
 /// The arguments of a launch: a tuple of up to 24 [`KernelArg`]s, or a list of [`Arg`]s.
 pub trait IntoArgs {
     #[doc(hidden)]
+    fn count(&self) -> usize;
+
+    #[doc(hidden)]
     fn pack<'a>(&'a self, packer: &mut Packer<'a, '_>) -> Option<()>;
 
     #[doc(hidden)]
@@ -115,6 +129,10 @@ pub trait IntoArgs {
 macro_rules! lists {
     ($($list:ty),*) => {$(
         impl IntoArgs for $list {
+            fn count(&self) -> usize {
+                self.len()
+            }
+
             fn pack<'a>(&'a self, packer: &mut Packer<'a, '_>) -> Option<()> {
                 self.iter().try_for_each(|arg| arg.pack(packer))
             }
@@ -131,6 +149,10 @@ lists!(&[Arg], Vec<Arg>);
 macro_rules! tuples {
     () => {
         impl IntoArgs for () {
+            fn count(&self) -> usize {
+                0
+            }
+
             fn pack(&self, _: &mut Packer<'_, '_>) -> Option<()> {
                 Some(())
             }
@@ -143,6 +165,11 @@ macro_rules! tuples {
     ($first:ident $($rest:ident)*) => {
         #[expect(non_snake_case, reason = "each element is named after its type")]
         impl<$first: KernelArg, $($rest: KernelArg),*> IntoArgs for ($first, $($rest,)*) {
+            #[inline(always)]
+            fn count(&self) -> usize {
+                [stringify!($first), $(stringify!($rest)),*].len()
+            }
+
             #[inline(always)]
             fn pack<'a>(&'a self, packer: &mut Packer<'a, '_>) -> Option<()> {
                 let ($first, $($rest,)*) = self;
