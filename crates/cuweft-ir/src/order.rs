@@ -28,6 +28,11 @@ impl Order {
         let mut stack = Vec::new();
         for body in graph.bodies() {
             let sorted = &mut bodies[body.index()];
+            if let Some(nodes) = graph.nodes_as_added(body) {
+                sorted.extend_from_slice(nodes);
+                (nodes.iter().zip(0..)).for_each(|(id, place)| positions[id.index()] = place);
+                continue;
+            }
             sorted.reserve(graph.len_of(body));
             for start in graph.nodes_in(body) {
                 if positions[start.index()] != UNSEEN {

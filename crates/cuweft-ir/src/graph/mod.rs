@@ -150,6 +150,8 @@ pub struct Graph {
     len: usize,
     /// Whether it has ever had an edge that is not full.
     starts_early: bool,
+    /// Whether a node has ever been given an edge or another body after it was added.
+    is_rewired: bool,
     /// The named parameters that it declares.
     pub parameters: Arc<Vec<Parameter>>,
     /// Whatever the user wants kept alive with it.
@@ -170,6 +172,7 @@ impl Default for Graph {
             })],
             len: 0,
             starts_early: false,
+            is_rewired: false,
             parameters: Arc::default(),
             attachments: Vec::new(),
         }
@@ -358,6 +361,12 @@ impl Graph {
             .filter(move |id| self.find(*id).is_some_and(|entry| entry.body == body))
     }
 
+    /// The nodes of a body, if the order in which they were put there is sure to be topological.
+    pub(crate) fn nodes_as_added(&self, body: BodyId) -> Option<&[NodeId]> {
+        let Body { members, len, .. } = self.body(body);
+        (!self.is_rewired && members.len() == *len).then_some(members)
+    }
+
     /// The number of nodes directly in a body.
     pub fn len_of(&self, body: BodyId) -> usize {
         self.body(body).len
@@ -536,6 +545,7 @@ impl Graph {
     /// Moves the nodes and conditions of `inner` into `outer` and deletes it. The caller gives its
     /// owner an op without it.
     pub fn dissolve(&mut self, inner: BodyId, outer: BodyId) {
+        self.is_rewired = true;
         for id in self.nodes_in(inner).collect::<Vec<_>>() {
             self.entry_mut(id).body = outer;
             self.enter(outer, id);
@@ -560,6 +570,7 @@ impl Graph {
 
     /// Adds an edge that is not there yet, between nodes of one body.
     pub fn add_edge(&mut self, edge: Edge, to: NodeId) {
+        self.is_rewired = true;
         self.leave(edge, to);
         self.entry_mut(to).inputs.push(edge);
     }

@@ -1,5 +1,7 @@
 //! An executable's own copy of the graph as written, with its parameters' values.
 
+use std::sync::OnceLock;
+
 use cuweft_ir::update::Pairing;
 use cuweft_ir::{self as ir, BodyId, Identity, NodeId, Op, Parameter};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -33,8 +35,10 @@ pub(super) struct Program {
     pub(super) values: ir::Values,
     /// The graph buffers that outlive a launch.
     pub(super) outputs: FxHashSet<ir::Buffer>,
-    /// Every parameter that it knows, by id, with the nodes that follow or once followed it.
+    /// By a parameter's id, the nodes that follow or once followed it.
     followers: FxHashMap<u64, Followers>,
+    /// The ids of the parameters that the graph declares, once one without followers is asked for.
+    declared: OnceLock<FxHashSet<u64>>,
     origin: Source,
     /// The latest graph applied in place, and the graph buffers here that stand for its own.
     twin: Option<(Source, FxHashMap<ir::Buffer, ir::Buffer>)>,
@@ -50,6 +54,7 @@ impl Program {
         Ok(Self {
             outputs: outputs(&graph),
             followers: followers(&graph),
+            declared: OnceLock::new(),
             graph,
             name: source.name().to_owned(),
             values: ir::Values::default(),
@@ -86,9 +91,21 @@ impl Program {
             .unwrap_or(buffer)
     }
 
-    pub(super) fn followers(&self, parameter: &Parameter) -> Result<&Followers> {
-        self.followers
-            .get(&parameter.id())
+    /// `None` for a parameter that it does not know.
+    fn known_followers(&self, parameter: &Parameter) -> Option<&[NodeId]> {
+        let declared = || self.graph.parameters.iter().map(Parameter::id).collect();
+        match self.followers.get(&parameter.id()) {
+            Some(followers) => Some(followers),
+            None => (self
+                .declared
+                .get_or_init(declared)
+                .contains(&parameter.id()))
+            .then_some(&[]),
+        }
+    }
+
+    pub(super) fn followers(&self, parameter: &Parameter) -> Result<&[NodeId]> {
+        self.known_followers(parameter)
             .ok_or_else(|| Error::Parameter {
                 name: parameter.name.clone(),
                 why: format!("graph {:?} neither declares nor uses it", self.name),
@@ -116,11 +133,12 @@ impl Program {
 
     /// Takes over the values that `older` has for the parameters that this knows.
     pub(super) fn inherit_values(&mut self, older: &Program) -> Result<()> {
-        self.values = older.values.clone();
-        self.values
-            .retain(|parameter| self.followers.contains_key(&parameter.id()));
+        let mut values = older.values.clone();
+        values.retain(|parameter| self.known_followers(parameter).is_some());
+        self.values = values;
         for id in (self.values.changed())
-            .flat_map(|parameter| self.followers[&parameter.id()].iter().copied())
+            .flat_map(|parameter| self.known_followers(parameter).unwrap_or_default())
+            .copied()
             .collect::<FxHashSet<_>>()
         {
             let node = self.graph.node_mut(id);
@@ -209,6 +227,7 @@ impl Program {
             (parameter, ids)
         });
         self.followers = followers.collect();
+        self.declared.take();
         std::mem::swap(&mut self.values, &mut newer.values);
         std::mem::swap(&mut self.graph.parameters, &mut newer.graph.parameters);
         std::mem::swap(&mut self.graph.attachments, &mut newer.graph.attachments);
@@ -224,9 +243,6 @@ fn followers(graph: &ir::Graph) -> FxHashMap<u64, Followers> {
     }
     for (id, node) in graph.lone_nodes() {
         note_bindings(&mut followers, id, node);
-    }
-    for parameter in graph.parameters.iter() {
-        followers.entry(parameter.id()).or_default();
     }
     followers
 }
