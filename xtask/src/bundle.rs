@@ -1,7 +1,7 @@
 //! Gathers stripped binaries and a script that runs them, for a machine with a GPU and no Rust.
 //!
 //! Tests are built unoptimized, as `cargo test` builds them, with those of cudarc added. That makes
-//! them large, so they travel compressed. Only what gets timed is built for release.
+//! them large, so they travel compressed, as the load tests do. Only what gets timed is built for release.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -52,9 +52,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                     let name = format!("tests/{}.{}", binary.package, binary.target);
                     compress(&strip(&binary.path, bundle.join(name))?)?
                 }
-                Part::Solve | Part::Bench | Part::Load => {
-                    strip(&binary.path, bundle.join(binary.target))?
-                }
+                Part::Load => compress(&strip(&binary.path, bundle.join(binary.target))?)?,
+                Part::Solve | Part::Bench => strip(&binary.path, bundle.join(binary.target))?,
             };
             bytes += fs::metadata(file)?.len();
         }

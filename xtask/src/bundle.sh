@@ -50,13 +50,20 @@ attempt() {
     summary+=("$(printf '%-13s %3d s  %s' "$outcome" $((SECONDS - start)) "$name")")
 }
 
+# Decompresses the program $1, and prints where it went.
+unpack() {
+    local binary
+    binary=$scratch/$(basename "$1" .gz)
+    gzip --decompress --stdout "$1" >"$binary" && chmod +x "$binary"
+    echo "$binary"
+}
+
 # Runs the test binaries that match $1, under the command that follows it if there is one.
 run_tests() {
     local archive binary
     # shellcheck disable=SC2231 # $1 is a pattern.
     for archive in "$bundle"/$1.gz; do
-        binary=$scratch/$(basename "$archive" .gz)
-        gzip --decompress --stdout "$archive" >"$binary" && chmod +x "$binary"
+        binary=$(unpack "$archive")
         # A test that starts cargo or Graphviz says so in its name.
         attempt "tests/${binary##*/}" "${@:2}" "$binary" --quiet --include-ignored \
             --skip cargo --skip graphviz --skip ::full_ "${filters[@]}"
@@ -84,8 +91,8 @@ run_part() {
         ;;
     bench) attempt bench "$bundle/cuweft-bench" "${matrices[@]/#/--matrix=}" "${bench_arguments[@]}" ;;
     load)
-        attempt load "$bundle/trust" --ignored --nocapture --test-threads 1 ::full_
-        attempt serve "$bundle/serve"
+        attempt load "$(unpack "$bundle/trust.gz")" --ignored --nocapture --test-threads 1 ::full_
+        attempt serve "$(unpack "$bundle/serve.gz")"
         ;;
     leaks)
         # Tests provoke refusals, and some fault on purpose in a process of their own. The tool itself
