@@ -125,7 +125,7 @@ fn sample_cuweft(
     let x = device.buffer::<f32>(ELEMENTS)?;
     let kernel = session.kernel(ELEMENTWISE, "affine")?;
     let shape = cuweft::Shape::new(1, ELEMENTS);
-    let graph = Graph::new();
+    let (graph, create) = timed(|| anyhow::Ok(Graph::new()))?;
     let declare = |index| graph.param(&format!("scale {index}"), 0f32);
     let scales: Vec<Param<f32>> = (0..CHANGED).map(declare).collect();
 
@@ -147,8 +147,8 @@ fn sample_cuweft(
     let instantiate = || graph.instantiate_with(device, &ExecOptions::at(Level::None));
     let (instantiated, exec_heap) = heap::watch(|| timed(instantiate));
     let (((), build), (mut exec, instantiate)) = (built?, instantiated?);
-    samples[0].push(build);
-    samples[1].push(build + instantiate);
+    samples[0].push(create + build);
+    samples[1].push(create + build + instantiate);
     sample_runs(launches, samples, |step| match step {
         Run::Launch => Ok(exec.launch(stream)?.wait()?),
         Run::Update(count, value) => {

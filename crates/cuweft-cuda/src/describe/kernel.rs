@@ -5,7 +5,7 @@ use std::ptr;
 
 use cuweft_backend::Result;
 use cuweft_ir::{
-    AccessWindow, Attributes, CachePreference, ClusterPolicy, Condition, KernelFacts, Launch,
+    AccessWindow, ArgumentSlot, Attributes, CachePreference, ClusterPolicy, Condition, Launch,
     PackedLaunch, Shape, View,
 };
 
@@ -13,8 +13,10 @@ use super::{Locate, Scratch};
 use crate::Version;
 use crate::context::Context;
 use crate::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS, CUaccessPolicyWindow, CUaccessProperty, CUclusterSchedulingPolicy,
-    CUdevice_attribute, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchAttributeValue,
+    CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+    CU_LAUNCH_PARAM_END_AS_INT, CUDA_KERNEL_NODE_PARAMS, CUaccessPolicyWindow, CUaccessProperty,
+    CUclusterSchedulingPolicy, CUdevice_attribute, CUlaunchAttribute, CUlaunchAttributeID as Id,
+    CUlaunchAttributeValue,
 };
 use crate::module::Function;
 
@@ -33,10 +35,22 @@ impl Scratch {
             function.allow_cluster(cluster)?;
         }
         launch.resolve(&mut self.arguments, address_of, handle_of);
-        Ok(self.call(function, facts, &launch.shape))
+        // The driver reads one pointer for each argument, and that argument's size behind it.
+        assert!(self.arguments.len() >= facts.argument_bytes() as usize);
+        let first = self.arguments.as_mut_ptr();
+        let pointer =
+            |slot: &ArgumentSlot| first.wrapping_add(slot.offset as usize).cast::<c_void>();
+        self.pointers.clear();
+        self.pointers.extend(facts.arguments.iter().map(pointer));
+        let mut params = without_arguments(function, &launch.shape);
+        if !facts.arguments.is_empty() {
+            params.kernelParams = self.pointers.as_mut_ptr();
+        }
+        Ok(params)
     }
 
-    /// A packed launch has neither clusters nor dynamic shared memory, so it is past no limit.
+    /// A packed launch has no attributes or dynamic shared memory, so it is past no limit. Not being
+    /// cooperative, it can give its arguments in one piece, which the driver takes sooner.
     #[inline]
     pub(crate) fn packed(
         &mut self,
@@ -45,43 +59,37 @@ impl Scratch {
     ) -> CUDA_KERNEL_NODE_PARAMS {
         let kernel = launch.kernel();
         launch.resolve(&mut self.arguments, address_of);
-        self.call(Function::of(kernel), &kernel.facts, launch.shape())
-    }
-
-    /// Describes a call with the arguments that it now holds.
-    #[inline]
-    fn call(
-        &mut self,
-        function: &Function,
-        facts: &KernelFacts,
-        shape: &Shape,
-    ) -> CUDA_KERNEL_NODE_PARAMS {
-        // The driver reads one pointer for each argument, and that argument's size behind it.
-        assert!(self.arguments.len() >= facts.argument_bytes() as usize);
-        let first = self.arguments.as_mut_ptr();
-        self.argument_pointers.clear();
-        (self.argument_pointers).extend(
-            facts
-                .arguments
-                .iter()
-                .map(|slot| first.wrapping_add(slot.offset as usize).cast::<c_void>()),
-        );
-        CUDA_KERNEL_NODE_PARAMS {
-            func: function.raw(),
-            gridDimX: shape.grid[0],
-            gridDimY: shape.grid[1],
-            gridDimZ: shape.grid[2],
-            blockDimX: shape.block[0],
-            blockDimY: shape.block[1],
-            blockDimZ: shape.block[2],
-            sharedMemBytes: shape.shared_bytes,
-            kernelParams: if facts.arguments.is_empty() {
-                ptr::null_mut()
-            } else {
-                self.argument_pointers.as_mut_ptr()
-            },
-            ..Default::default()
+        self.argument_bytes = kernel.facts.argument_bytes() as usize;
+        assert!(self.arguments.len() >= self.argument_bytes);
+        let key = |key: u32| ptr::without_provenance_mut(key as usize);
+        self.pointers.clear();
+        self.pointers.extend([
+            key(CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT),
+            self.arguments.as_mut_ptr().cast(),
+            key(CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT),
+            (&raw mut self.argument_bytes).cast(),
+            key(CU_LAUNCH_PARAM_END_AS_INT),
+        ]);
+        let mut params = without_arguments(Function::of(kernel), launch.shape());
+        if self.argument_bytes > 0 {
+            params.extra = self.pointers.as_mut_ptr();
         }
+        params
+    }
+}
+
+#[inline]
+fn without_arguments(function: &Function, shape: &Shape) -> CUDA_KERNEL_NODE_PARAMS {
+    CUDA_KERNEL_NODE_PARAMS {
+        func: function.raw(),
+        gridDimX: shape.grid[0],
+        gridDimY: shape.grid[1],
+        gridDimZ: shape.grid[2],
+        blockDimX: shape.block[0],
+        blockDimY: shape.block[1],
+        blockDimZ: shape.block[2],
+        sharedMemBytes: shape.shared_bytes,
+        ..Default::default()
     }
 }
 

@@ -26,7 +26,9 @@ pub(crate) type Locate<'a> = &'a dyn Fn(&View) -> u64;
 #[derive(Default)]
 pub(crate) struct Scratch {
     arguments: Vec<u8>,
-    argument_pointers: Vec<*mut c_void>,
+    argument_bytes: usize,
+    /// To each argument, or to all of them and their size.
+    pointers: Vec<*mut c_void>,
     memory_ops: Vec<CUstreamBatchMemOpParams>,
     semaphores: Vec<CUexternalSemaphore>,
     signals: Vec<CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS>,

@@ -44,7 +44,7 @@ impl Node {
     pub(super) fn kernel(from: &CUDA_KERNEL_NODE_PARAMS) -> Self {
         Self::new(
             Type::CU_GRAPH_NODE_TYPE_KERNEL,
-            |to| fields!(to.kernel = from: func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes kernelParams),
+            |to| fields!(to.kernel = from: func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes kernelParams extra),
         )
     }
 

@@ -25,6 +25,7 @@ impl<T: Clone> Chunked<T> {
         }
     }
 
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.len
     }

@@ -146,6 +146,12 @@ impl Graph {
         self.len == 0
     }
 
+    /// Whether a node has ever been removed.
+    #[inline]
+    pub fn has_lost_nodes(&self) -> bool {
+        self.len < self.entries.len()
+    }
+
     /// The size of a table that every node id indexes.
     pub fn node_slots(&self) -> usize {
         self.entries.len()

@@ -18,6 +18,8 @@ pub const MAX_MEMORY_OPS: u64 = 255;
 /// The driver keeps a copy's pitch in a signed 32-bit number.
 const MAX_PITCH: u64 = i32::MAX as u64;
 
+const LINEAR: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed];
+
 /// Checks an op on its own.
 #[inline]
 pub fn op(op: &Op) -> Result<(), Problem> {
@@ -96,8 +98,7 @@ fn memory_kind(view: &View, allowed: &[MemoryKind], needed: &'static str) -> Res
 
 #[inline]
 fn linear(view: &View) -> Result<(), Problem> {
-    let kinds = [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed];
-    memory_kind(view, &kinds, "linear memory, not an array")
+    memory_kind(view, &LINEAR, "linear memory, not an array")
 }
 
 fn holds(view: &View, needed: u64) -> Result<(), Problem> {
@@ -171,18 +172,13 @@ fn fits(shape: &Shape, facts: &KernelFacts) -> Result<(), Problem> {
     required("block", facts.required_block, shape.block)
 }
 
-#[inline(always)]
-fn addressable(view: &View, device: DeviceId) -> Result<(), Problem> {
-    linear(view).and_then(|()| reachable(view, device))
-}
-
 /// Whether a launch passes [`op`] and any device's [`launch_limits`], and may go into a
 /// [`Pack`](crate::Pack).
 #[inline]
 pub fn packable(launch: &PlainLaunch<'_>) -> bool {
     let (shape, facts, device) = (&launch.shape, &launch.kernel.facts, launch.kernel.device());
-    for (_, view) in &launch.views {
-        if view.bytes == 0 || addressable(view, device).is_err() {
+    for (_, View { buffer, bytes, .. }) in &launch.views {
+        if *bytes == 0 || !LINEAR.contains(&buffer.kind) || !buffer.is_reachable_from(device) {
             return false;
         }
     }
@@ -216,7 +212,7 @@ fn kernel(launch: &Launch) -> Result<(), Problem> {
         reachable(view, launch.kernel.device())?;
     }
     (launch.references.iter()).try_for_each(|reference| match &reference.target {
-        Target::View(view) => addressable(view, launch.kernel.device()),
+        Target::View(view) => linear(view).and_then(|()| reachable(view, launch.kernel.device())),
         Target::Object { view, .. } => reachable(view, launch.kernel.device()),
         Target::Condition(_) => Ok(()),
     })

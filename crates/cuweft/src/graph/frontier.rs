@@ -1,6 +1,6 @@
 //! The place in a graph where the next node goes.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cuweft_ir::{self as ir, EdgeKind, NodeId, OpKind};
 use parking_lot::Mutex;
@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{Graph, State};
 use crate::error::{Error, Result};
 
-const NOT_ONE: usize = usize::MAX;
+const NOT_ONE: u32 = u32::MAX;
 
 /// The nodes that the next node follows.
 ///
@@ -18,7 +18,7 @@ const NOT_ONE: usize = usize::MAX;
 pub(crate) struct Frontier {
     pub(crate) graph: Graph,
     /// The index of its one node, or `NOT_ONE`.
-    only: AtomicUsize,
+    only: AtomicU32,
     /// Its nodes otherwise. Duplicates go when a node is added, which keeps a wide join linear.
     several: Mutex<SmallVec<[NodeId; 4]>>,
 }
@@ -26,12 +26,12 @@ pub(crate) struct Frontier {
 impl Frontier {
     pub(crate) fn new(graph: &Graph, ids: &[NodeId]) -> Self {
         let (only, several) = match ids {
-            [only] => (only.index(), SmallVec::new()),
+            [only] => (only.index() as u32, SmallVec::new()),
             _ => (NOT_ONE, SmallVec::from_slice(ids)),
         };
         Self {
             graph: graph.clone(),
-            only: AtomicUsize::new(only),
+            only: AtomicU32::new(only),
             several: Mutex::new(several),
         }
     }
@@ -39,7 +39,7 @@ impl Frontier {
     #[inline]
     fn only(&self, _locked: &State) -> Option<NodeId> {
         let index = self.only.load(Ordering::Relaxed);
-        (index != NOT_ONE).then(|| NodeId::from_index(index))
+        (index != NOT_ONE).then(|| NodeId::from_index(index as usize))
     }
 
     fn listed(&self, locked: &State) -> Vec<NodeId> {
@@ -95,13 +95,16 @@ impl Frontier {
             let edges = self.edges(&state, start)?;
             add(&mut state, &edges)?
         };
-        self.only.store(id.index(), Ordering::Relaxed);
+        self.only.store(id.index() as u32, Ordering::Relaxed);
         Ok(id)
     }
 }
 
 #[inline]
 fn edge(state: &State, from: NodeId, start: EdgeKind) -> Result<ir::Edge> {
+    if start == EdgeKind::Full && !state.ir.has_lost_nodes() {
+        return Ok(ir::Edge::full(from));
+    }
     let kind = match state.ir.kind(from) {
         Some(OpKind::Kernel) => start,
         Some(_) => EdgeKind::Full,

@@ -120,10 +120,23 @@ impl Fixture {
         )?))
     }
 
+    /// As [`block`](Self::block), by the call that packs launches where it can.
+    #[track_caller]
+    fn for_each(
+        &self,
+        on: &impl Ops,
+        kernel: &str,
+        threads: usize,
+        args: impl IntoArgs,
+    ) -> Result<Node> {
+        // SAFETY: the callers give a thread to each element.
+        unsafe { on.launch(&self.module.kernel(kernel)?, Shape::new(1, threads), args) }
+    }
+
     /// Adds `amount` to every element.
     #[track_caller]
     pub(crate) fn add(&self, on: &impl Ops, x: &View<i32>, amount: i32) -> Result<Node> {
-        on.push(self.block("add", x.len(), (x, amount))?)
+        self.for_each(on, "add", x.len(), (x, amount))
     }
 
     /// Sets every element to `x * factor + amount`.
@@ -135,7 +148,7 @@ impl Fixture {
         factor: i32,
         amount: i32,
     ) -> Result<Node> {
-        on.push(self.block("affine", x.len(), (x, factor, amount))?)
+        self.for_each(on, "affine", x.len(), (x, factor, amount))
     }
 
     /// Keeps the device busy for a millisecond or so, so that unordered work would overtake.

@@ -319,3 +319,34 @@ fn a_cpp_kernel_is_found_by_its_plain_name_unless_that_is_ambiguous() -> Result<
         Ok(())
     })
 }
+
+#[test]
+fn arguments_arrive_whatever_their_total_size() -> Result<()> {
+    const KERNELS: &str = ".version 7.0 .target sm_70 .address_size 64
+        .visible .entry nothing() { ret; }
+        .visible .entry last_byte(.param .u64 out, .param .align 1 .b8 bytes[SIZE]) {
+            .reg .u64 p; .reg .u32 last;
+            ld.param.u64 p, [out]; ld.param.u8 last, [bytes+LAST]; st.global.u32 [p], last;
+        }";
+    check(|f| {
+        let sizes = [1usize, 3, 24, 25, 88, 89, 200];
+        let (out, (graph, path)) = (f.ints(&[0; 7])?, f.graph());
+        for (place, size) in sizes.into_iter().enumerate() {
+            let ptx = KERNELS.replace("SIZE", &size.to_string());
+            let module = (f.device).load_ptx(&ptx.replace("LAST", &(size - 1).to_string()))?;
+            let bytes = Arg::from_bytes(&Vec::from_iter(1..=size as u8));
+            // SAFETY: the one thread stores one element.
+            unsafe {
+                path.launch(&module.kernel("nothing")?, Shape::new(1, 1), ())?;
+                path.launch(
+                    &module.kernel("last_byte")?,
+                    Shape::new(1, 1),
+                    (out.window(place, 1)?, bytes),
+                )?;
+            }
+        }
+        f.run(&graph)?;
+        assert_eq!(out.read()?, sizes.map(|size| size as i32));
+        Ok(())
+    })
+}
