@@ -10,7 +10,7 @@ use cuweft_ir::{
 };
 
 /// More than two packs hold.
-const LAUNCHES: usize = 150;
+const LAUNCHES: usize = 300;
 
 const DEVICE: DeviceId = DeviceId {
     kind: DeviceKind::Cpu,
@@ -92,17 +92,18 @@ fn launches_read_back_whether_their_kernels_and_views_repeat_soon_late_or_never(
             expected.push((id, Op::Empty));
         }
     }
-    assert_eq!(graph.lone_nodes().count(), 4);
+    assert_eq!(graph.lone_nodes().count(), LAUNCHES.div_ceil(40));
     let found: Vec<_> = (graph.nodes().map(|(id, node)| (id, node.op.clone()))).collect();
     assert_eq!(found, expected);
 }
 
 #[test]
-fn launches_with_as_many_views_as_can_be_packed_read_back() {
+fn launches_with_as_many_views_or_bytes_as_can_be_packed_read_back() {
     let slots = (0..12).map(|word| (8 * word, 8));
     let (kernel, mut graph) = (kernel_with(slots), Graph::default());
     let mut add = |number| {
-        let views: Vec<_> = (0..8).map(|_| view()).collect();
+        let pointers = if number < LAUNCHES / 3 { 8 } else { 1 };
+        let views: Vec<_> = (0..pointers).map(|_| view()).collect();
         let mut launch = launch(&kernel, &views[0], 0);
         launch.views.extend((8..).step_by(8).zip(&views[1..]));
         launch.arguments[95] = number as u8;
@@ -116,7 +117,7 @@ fn launches_with_as_many_views_as_can_be_packed_read_back() {
 fn a_launch_that_is_removed_or_replaced_lets_go_of_its_buffer() {
     let views: Vec<_> = (0..LAUNCHES).map(|_| view()).collect();
     let (mut graph, ids) = chain(&views);
-    let (removed, replaced, last) = (3, 70, LAUNCHES - 1);
+    let (removed, replaced, last) = (3, 170, LAUNCHES - 1);
     graph.remove(ids[removed]);
     graph.replace(ids[replaced], Node::new(Op::Empty).into());
     graph.remove(ids[last]);

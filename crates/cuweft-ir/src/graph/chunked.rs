@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-const CHUNK: usize = 64;
+const CHUNK: usize = 128;
 
 /// A list whose copies share their chunks until one of them writes there.
 ///

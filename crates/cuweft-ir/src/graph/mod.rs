@@ -63,7 +63,7 @@ pub struct Graph {
 }
 
 /// Spares a small graph its first few reallocations.
-const FIRST_MEMBERS: usize = 64;
+const FIRST_MEMBERS: usize = 128;
 
 impl Default for Graph {
     fn default() -> Self {

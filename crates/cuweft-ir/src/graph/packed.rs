@@ -17,7 +17,7 @@ use crate::plain::{ARGUMENT_BYTES, LINKS};
 use crate::{Kernel, Node, Parameter, PlainLaunch, Shape, View};
 
 /// The most launches in a pack. Changing one unpacks them all.
-const LAUNCHES: usize = 64;
+const LAUNCHES: usize = 128;
 
 /// How far back a pack looks for a kernel or a view that it already holds.
 const RECENT: usize = 8;
@@ -25,8 +25,10 @@ const RECENT: usize = 8;
 /// Arguments are stored in whole blocks, which are copied without a call.
 const BLOCK_BYTES: usize = 32;
 
-// Every offset and every place of a block fits a byte.
-const _: () = assert!(ARGUMENT_BYTES <= 256 && LAUNCHES * ARGUMENT_BYTES / BLOCK_BYTES <= 256);
+/// The length of the longest list whose places fit a byte.
+const PLACES: usize = 256;
+
+const _: () = assert!(ARGUMENT_BYTES <= PLACES && LAUNCHES <= PLACES);
 
 /// Enabled launches at a graph's top level. Each has work, and none of its views is empty.
 #[derive(Clone, Default)]
@@ -80,7 +82,9 @@ impl Pack {
     /// Whether it has room for any launch.
     #[inline]
     fn has_room(&self) -> bool {
-        self.records.len() < LAUNCHES && self.views.len() + LINKS <= 256
+        self.records.len() < LAUNCHES
+            && self.views.len() + LINKS <= PLACES
+            && self.arguments.len() < PLACES
     }
 
     #[inline(always)]

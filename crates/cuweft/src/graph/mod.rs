@@ -11,8 +11,8 @@ mod splice;
 use std::any::Any;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use cuweft_backend::host::Deferred;
@@ -46,10 +46,17 @@ pub struct Graph {
 
 struct Shared {
     id: u64,
-    name: String,
+    /// Its id, unless it was given one.
+    name: OnceLock<String>,
     created: SystemTime,
     state: Mutex<State>,
     statistics: Arc<Mutex<Statistics>>,
+}
+
+impl Shared {
+    fn name(&self) -> &str {
+        self.name.get_or_init(|| self.id.to_string())
+    }
 }
 
 #[derive(Default)]
@@ -114,7 +121,7 @@ impl Graph {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let shared = Shared {
             id,
-            name: name.map_or_else(|| id.to_string(), str::to_owned),
+            name: name.map_or_else(OnceLock::new, |name| name.to_owned().into()),
             created: SystemTime::now(),
             state: Mutex::default(),
             statistics: Arc::default(),
@@ -132,7 +139,7 @@ impl Graph {
 
     /// Its name. A body has its graph's.
     pub fn name(&self) -> &str {
-        &self.shared.name
+        self.shared.name()
     }
 
     /// When it was made.

@@ -78,7 +78,9 @@ impl Node {
 
     pub(super) fn removed(&self) -> Error {
         Error::WrongNode(match &self.0 {
-            Some((shared, id)) => format!("node {id} of graph {:?} has been removed", shared.name),
+            Some((shared, id)) => {
+                format!("node {id} of graph {:?} has been removed", shared.name())
+            }
             None => {
                 "the call that returned this node added none: its work ran at once, or was empty"
                     .to_owned()
