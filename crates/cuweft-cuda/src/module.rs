@@ -12,7 +12,7 @@ use crate::driver::sys::{
     CUfunc_st, CUfunction, CUfunction_attribute as Attribute, CUjit_option, CUlib_st, CUmod_st,
     CUmodule, CUmoduleLoadingMode, CUresult,
 };
-use crate::driver::{Driver, output};
+use crate::driver::{self, Driver, output};
 use crate::error::{reword, unless};
 use crate::memory::{Leftover, make_room};
 
@@ -216,6 +216,9 @@ pub struct Function {
     pub(crate) context: &'static Context,
     raw: Handle<CUfunc_st>,
     static_shared_bytes: u32,
+    /// Whether the machine code has each argument where the kernel's facts put it. The assembler
+    /// may move one that is aligned to more than 16 bytes.
+    pub(crate) keeps_layout: bool,
     /// `None` if other code has loaded it.
     _module: Option<Arc<Loaded>>,
 }
@@ -239,11 +242,24 @@ impl Function {
                 .map(c_int::cast_unsigned)
         };
         let static_shared_bytes = attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
-        let function = Self {
+        let mut function = Self {
             context,
             raw: Handle(raw),
             static_shared_bytes,
+            keeps_layout: true,
             _module: None,
+        };
+        let arguments = match source {
+            // The optimizer reads arguments by the PTX's layout.
+            Some(source) => {
+                let declared = ArgumentSlot::of(source);
+                for (index, slot) in declared.iter().enumerate() {
+                    function.keeps_layout &=
+                        function.argument(&driver, index)?.offset == slot.offset;
+                }
+                declared
+            }
+            None => function.probe_arguments(&driver)?,
         };
         let cluster = [
             attribute(Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH)?,
@@ -251,12 +267,7 @@ impl Function {
             attribute(Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH)?,
         ];
         let facts = KernelFacts {
-            arguments: match source {
-                // The optimizer reads arguments by the PTX's layout. Any layout suits the driver,
-                // which is given one pointer for each argument.
-                Some(source) => ArgumentSlot::of(source),
-                None => function.probe_arguments(&driver)?,
-            },
+            arguments,
             max_threads: attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
             required_block: source.and_then(cuweft_ptx::Function::required_block),
             required_cluster: (cluster != [0; 3]).then(|| cluster.map(|side| side.max(1))),
@@ -266,24 +277,27 @@ impl Function {
         Ok((function, facts))
     }
 
+    fn argument(&self, driver: &Driver, index: usize) -> Result<ArgumentSlot, driver::Error> {
+        let (mut offset, mut bytes) = (0, 0);
+        // SAFETY: the function is loaded, and the pointers are valid for the call.
+        unsafe { driver.cuFuncGetParamInfo(self.raw(), index, &mut offset, &mut bytes) }?;
+        Ok(ArgumentSlot {
+            offset: offset as u32,
+            bytes: bytes as u32,
+            number: None,
+        })
+    }
+
     /// The driver does not count arguments; it refuses the index past the last.
     fn probe_arguments(&self, driver: &Driver) -> Result<Vec<ArgumentSlot>> {
-        let mut slots = Vec::new();
-        loop {
-            let (mut offset, mut bytes) = (0, 0);
-            // SAFETY: the function is loaded, and the pointers are valid for the call.
-            let found = unsafe {
-                driver.cuFuncGetParamInfo(self.raw(), slots.len(), &mut offset, &mut bytes)
-            };
-            match unless(CUresult::CUDA_ERROR_INVALID_VALUE, found)? {
-                Some(()) => slots.push(ArgumentSlot {
-                    offset: offset as u32,
-                    bytes: bytes as u32,
-                    number: None,
-                }),
-                None => return Ok(slots),
-            }
-        }
+        let slot = |index| {
+            unless(
+                CUresult::CUDA_ERROR_INVALID_VALUE,
+                self.argument(driver, index),
+            )
+        };
+        let slots = (0..).map_while(|index| slot(index).transpose());
+        Ok(slots.collect::<Result<_, _>>()?)
     }
 
     /// The function behind a kernel of this back end.

@@ -5,8 +5,8 @@ use std::ptr;
 
 use cuweft_backend::Result;
 use cuweft_ir::{
-    AccessWindow, ArgumentSlot, Attributes, CachePreference, ClusterPolicy, Condition, Launch,
-    PackedLaunch, Shape, View,
+    AccessWindow, ArgumentSlot, Attributes, CachePreference, ClusterPolicy, Condition, KernelFacts,
+    Launch, PackedLaunch, Shape, View,
 };
 
 use super::{Locate, Scratch};
@@ -35,18 +35,7 @@ impl Scratch {
             function.allow_cluster(cluster)?;
         }
         launch.resolve(&mut self.arguments, address_of, handle_of);
-        // The driver reads one pointer for each argument, and that argument's size behind it.
-        assert!(self.arguments.len() >= facts.argument_bytes() as usize);
-        let first = self.arguments.as_mut_ptr();
-        let pointer =
-            |slot: &ArgumentSlot| first.wrapping_add(slot.offset as usize).cast::<c_void>();
-        self.pointers.clear();
-        self.pointers.extend(facts.arguments.iter().map(pointer));
-        let mut params = without_arguments(function, &launch.shape);
-        if !facts.arguments.is_empty() {
-            params.kernelParams = self.pointers.as_mut_ptr();
-        }
-        Ok(params)
+        Ok(self.one_by_one(function, facts, &launch.shape))
     }
 
     /// A packed launch has no attributes or dynamic shared memory, so it is past no limit. Not being
@@ -57,8 +46,11 @@ impl Scratch {
         launch: PackedLaunch<'_>,
         address_of: impl Fn(&View) -> u64,
     ) -> CUDA_KERNEL_NODE_PARAMS {
-        let kernel = launch.kernel();
+        let (kernel, function) = (launch.kernel(), Function::of(launch.kernel()));
         launch.resolve(&mut self.arguments, address_of);
+        if !function.keeps_layout {
+            return self.one_by_one(function, &kernel.facts, launch.shape());
+        }
         self.argument_bytes = kernel.facts.argument_bytes() as usize;
         assert!(self.arguments.len() >= self.argument_bytes);
         let key = |key: u32| ptr::without_provenance_mut(key as usize);
@@ -70,9 +62,30 @@ impl Scratch {
             (&raw mut self.argument_bytes).cast(),
             key(CU_LAUNCH_PARAM_END_AS_INT),
         ]);
-        let mut params = without_arguments(Function::of(kernel), launch.shape());
+        let mut params = without_arguments(function, launch.shape());
         if self.argument_bytes > 0 {
             params.extra = self.pointers.as_mut_ptr();
+        }
+        params
+    }
+
+    /// Points to each of the arguments that it now holds, so that the driver lays them out.
+    fn one_by_one(
+        &mut self,
+        function: &Function,
+        facts: &KernelFacts,
+        shape: &Shape,
+    ) -> CUDA_KERNEL_NODE_PARAMS {
+        // The driver reads an argument's size behind its pointer.
+        assert!(self.arguments.len() >= facts.argument_bytes() as usize);
+        let first = self.arguments.as_mut_ptr();
+        let pointer =
+            |slot: &ArgumentSlot| first.wrapping_add(slot.offset as usize).cast::<c_void>();
+        self.pointers.clear();
+        self.pointers.extend(facts.arguments.iter().map(pointer));
+        let mut params = without_arguments(function, shape);
+        if !facts.arguments.is_empty() {
+            params.kernelParams = self.pointers.as_mut_ptr();
         }
         params
     }

@@ -350,3 +350,25 @@ fn arguments_arrive_whatever_their_total_size() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn arguments_arrive_whatever_their_alignment() -> Result<()> {
+    const KERNEL: &str = ".version 7.0 .target sm_70 .address_size 64
+        .visible .entry first_byte(.param .u64 out, .param .align ALIGN .b8 bytes[32]) {
+            .reg .u64 p; .reg .u32 first;
+            ld.param.u64 p, [out]; ld.param.u8 first, [bytes]; st.global.u32 [p], first;
+        }";
+    check(|f| {
+        let alignments = [8u8, 16, 32, 64];
+        let (out, (graph, path)) = (f.ints(&[0; 4])?, f.graph());
+        for (place, alignment) in alignments.into_iter().enumerate() {
+            let module = (f.device).load_ptx(&KERNEL.replace("ALIGN", &alignment.to_string()))?;
+            let args = (out.window(place, 1)?, [alignment; 32]);
+            // SAFETY: the one thread stores one element.
+            unsafe { path.launch(&module.kernel("first_byte")?, Shape::new(1, 1), args) }?;
+        }
+        f.run(&graph)?;
+        assert_eq!(out.read()?, alignments.map(i32::from));
+        Ok(())
+    })
+}

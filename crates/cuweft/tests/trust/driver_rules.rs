@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use cuweft::driver::Table;
 use cuweft::driver::sys::{
-    CUgraph, CUgraphEdgeData, CUgraphExec, CUgraphNode, CUgraphNodeParams, CUgraphNodeType as Type,
-    CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUDA_KERNEL_NODE_PARAMS, CUfunction, CUgraph, CUgraphEdgeData, CUgraphExec, CUgraphNode,
+    CUgraphNodeParams, CUgraphNodeType as Type, CUresult, CUstream, CUstreamCaptureMode,
+    CUstreamCaptureStatus,
 };
-use cuweft::{Device, Edge, EdgeKind, Error, Graph, Level, MemoryOp, Ops, Recorder, Result};
+use cuweft::{Device, Edge, EdgeKind, Error, Graph, Level, MemoryOp, Ops, Recorder, Result, Shape};
 use cuweft_backend::Image;
 
 use crate::fixture::{Counter, Fixture, refused};
@@ -353,4 +354,56 @@ fn memory_is_not_released_under_its_zeroing_when_the_wait_for_that_fails() -> Re
             Ok(struck)
         })
     })
+}
+
+#[test]
+fn an_argument_that_the_assembler_has_moved_is_given_by_a_pointer_of_its_own() -> Result<()> {
+    const PTX: &str = "
+        .version 8.0 .target sm_75 .address_size 64
+        .entry aligned_16(.param .u64 first, .param .align 16 .b8 wide[32]) { ret; }
+        .entry aligned_32(.param .u64 first, .param .align 32 .b8 wide[32]) { ret; }";
+    /// For sm_90, ptxas puts `wide` at offset 16 in both kernels.
+    unsafe extern "C" fn place(
+        _: CUfunction,
+        index: usize,
+        offset: *mut usize,
+        bytes: *mut usize,
+    ) -> CUresult {
+        // SAFETY: cuweft passes valid pointers.
+        unsafe { (*offset, *bytes) = [(0, 8), (16, 32)][index] };
+        CUresult::CUDA_SUCCESS
+    }
+    thread_local!(static WIDE: RefCell<Vec<Option<[u8; 32]>>> = const { RefCell::new(Vec::new()) });
+    unsafe extern "C" fn add_kernel(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        inputs: *const CUgraphNode,
+        count: usize,
+        params: *const CUDA_KERNEL_NODE_PARAMS,
+    ) -> CUresult {
+        let add = pretend_driver::table().cuGraphAddKernelNode_v2.unwrap();
+        // SAFETY: cuweft passes valid pointers, and a list of arguments has one for each.
+        unsafe {
+            let each = std::ptr::NonNull::new((*params).kernelParams);
+            let wide = each.map(|each| each.add(1).read().cast::<[u8; 32]>().read());
+            WIDE.with_borrow_mut(|seen| seen.push(wide));
+            add(node, graph, inputs, count, params)
+        }
+    }
+    pretending(
+        |table| {
+            table.cuFuncGetParamInfo = Some(place);
+            table.cuGraphAddKernelNode_v2 = Some(add_kernel);
+        },
+        |f| {
+            let (module, (graph, path)) = (f.device.load_ptx(PTX)?, f.graph());
+            for name in ["aligned_16", "aligned_32"] {
+                // SAFETY: the kernels do nothing.
+                unsafe { path.launch(&module.kernel(name)?, Shape::new(1, 1), (1u64, [7u8; 32])) }?;
+            }
+            f.exec(&graph)?;
+            assert_eq!(WIDE.take(), [None, Some([7; 32])]);
+            Ok(())
+        },
+    )
 }
