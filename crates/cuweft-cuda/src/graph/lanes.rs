@@ -15,16 +15,46 @@ const LANES: usize = 256;
 
 /// The plan with the edges that put its wide bodies in lanes; `None` if it needs none.
 pub(super) fn narrowed(plan: &Verified) -> Option<Graph> {
-    let mut wide = (plan.bodies().filter(|&body| plan.len_of(body) > LANES)).peekable();
-    wide.peek()?;
-    let mut seats = vec![Seat::default(); plan.node_slots()];
-    let edges: Vec<_> = (wide.flat_map(|body| queue_up(plan, body, &mut seats))).collect();
+    let mut large = (plan.bodies().filter(|&body| plan.len_of(body) > LANES)).peekable();
+    large.peek()?;
+    let (mut seats, mut edges) = (vec![Seat::default(); plan.node_slots()], Vec::new());
+    for body in large {
+        let own = queue_up(plan, body, &mut seats);
+        // A long body runs out of lanes too, and its few branches must stay side by side.
+        if !own.is_empty() && is_wide(plan, body) {
+            edges.extend(own);
+        }
+    }
     (!edges.is_empty()).then(|| {
         let mut graph = Graph::clone(plan);
         for (from, to) in edges {
             graph.add_edge(Edge::full(from), to);
         }
         graph
+    })
+}
+
+/// Whether more than [`LANES`] nodes are equally far from the start or the end, and so unordered.
+fn is_wide(plan: &Verified, body: BodyId) -> bool {
+    let nodes = plan.order().nodes_in(body).iter().copied();
+    let before = |id| plan.inputs(id).iter().map(|edge| edge.from);
+    let after = |id| plan.outputs(id).iter().copied();
+    has_wide_level(plan, nodes.clone(), before) || has_wide_level(plan, nodes.rev(), after)
+}
+
+/// `nodes` are a whole body, each after those that lie `behind` it.
+fn has_wide_level<Behind: Iterator<Item = NodeId>>(
+    plan: &Verified,
+    mut nodes: impl ExactSizeIterator<Item = NodeId>,
+    behind: impl Fn(NodeId) -> Behind,
+) -> bool {
+    let (mut levels, mut widths) = (vec![0; nodes.len()], vec![0; nodes.len()]);
+    nodes.any(|id| {
+        let beyond = behind(id).map(|other| levels[plan.order().position(other)] + 1);
+        let level = beyond.max().unwrap_or(0);
+        levels[plan.order().position(id)] = level;
+        widths[level] += 1;
+        widths[level] > LANES
     })
 }
 
@@ -155,6 +185,40 @@ mod tests {
             join = Some(add(&mut graph, Op::Empty, &branches));
         }
         assert!(narrow(graph).is_none());
+    }
+
+    fn diamonds(graph: &mut Graph) {
+        let mut join = None;
+        for _ in 0..2 * LANES {
+            let branches = fan(graph, join.as_slice(), 2);
+            join = Some(add(graph, Op::Empty, &branches));
+        }
+    }
+
+    //  alone    ◇─◇─◇─…    ◇─◇─◇─…
+    #[test]
+    fn long_branches_of_a_narrow_body_stay_side_by_side() {
+        let mut graph = Graph::default();
+        add(&mut graph, Op::Empty, &[]);
+        diamonds(&mut graph);
+        diamonds(&mut graph);
+        assert!(narrow(graph).is_none());
+    }
+
+    //  link ─► link ─► …
+    //   └► leaf └► leaf
+    #[test]
+    fn leaves_that_hang_from_one_chain_are_narrowed_too() {
+        let (mut graph, mut link) = (Graph::default(), None);
+        for _ in 0..10 * LANES {
+            link = Some(add(&mut graph, Op::Empty, link.as_slice()));
+            fan(&mut graph, link.as_slice(), 2);
+        }
+        let graph = narrow(graph).unwrap();
+        let ends = graph
+            .nodes()
+            .filter(|&(id, _)| graph.outputs(id).is_empty());
+        assert!(ends.count() <= LANES);
     }
 
     #[test]
