@@ -37,8 +37,9 @@ pub(super) fn read(path: &Path, key: u128) -> Option<Vec<u8>> {
     file.read_exact(&mut stated).ok()?;
     let mut entry = Vec::with_capacity(bytes as usize);
     (&file).take(bytes).read_to_end(&mut entry).ok()?;
-    // A folder that cannot be written still serves.
-    drop(file.set_modified(SystemTime::now()));
+    // Windows dates a file only through a handle that can write. A read-only folder still serves.
+    let writable = File::options().write(true).open(path);
+    drop(writable.and_then(|file| file.set_modified(SystemTime::now())));
     (checksum(key, &entry) == stated).then_some(entry)
 }
 
