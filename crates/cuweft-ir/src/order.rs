@@ -115,7 +115,7 @@ impl Order {
     ///
     /// Two spanning trees answer for chains, forks and joins, allowing for a few steps off them at
     /// either end.
-    pub fn plainly_precedes(&self, graph: &Graph, earlier: NodeId, later: NodeId) -> bool {
+    fn plainly_precedes(&self, graph: &Graph, earlier: NodeId, later: NodeId) -> bool {
         let [forward, backward] = self.trees.get_or_init(|| {
             [Direction::Forward, Direction::Backward].map(|way| Tree::new(graph, self, way))
         });

@@ -4,7 +4,7 @@
 //! however the forks and joins are arranged: 0.4 s for 12,000. No GPU runs more than 128 grids at
 //! once, so the nodes of a wider body queue up in lanes instead.
 
-use std::collections::VecDeque;
+use std::iter::successors;
 
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{BodyId, Edge, Graph, NodeId, OpKind};
@@ -15,16 +15,8 @@ const LANES: usize = 256;
 
 /// The plan with the edges that put its wide bodies in lanes; `None` if it needs none.
 pub(super) fn narrowed(plan: &Verified) -> Option<Graph> {
-    let mut large = (plan.bodies().filter(|&body| plan.len_of(body) > LANES)).peekable();
-    large.peek()?;
-    let (mut seats, mut edges) = (vec![Seat::default(); plan.node_slots()], Vec::new());
-    for body in large {
-        let own = queue_up(plan, body, &mut seats);
-        // A long body runs out of lanes too, and its few branches must stay side by side.
-        if !own.is_empty() && is_wide(plan, body) {
-            edges.extend(own);
-        }
-    }
+    let large = plan.bodies().filter(|&body| plan.len_of(body) > LANES);
+    let edges = Vec::from_iter(large.flat_map(|body| queue_up(plan, body)));
     (!edges.is_empty()).then(|| {
         let mut graph = Graph::clone(plan);
         for (from, to) in edges {
@@ -34,89 +26,84 @@ pub(super) fn narrowed(plan: &Verified) -> Option<Graph> {
     })
 }
 
-/// Whether more than [`LANES`] nodes are equally far from the start or the end, and so unordered.
-fn is_wide(plan: &Verified, body: BodyId) -> bool {
-    let nodes = plan.order().nodes_in(body).iter().copied();
-    let before = |id| plan.inputs(id).iter().map(|edge| edge.from);
-    let after = |id| plan.outputs(id).iter().copied();
-    has_wide_level(plan, nodes.clone(), before) || has_wide_level(plan, nodes.rev(), after)
-}
-
-/// `nodes` are a whole body, each after those that lie `behind` it.
-fn has_wide_level<Behind: Iterator<Item = NodeId>>(
-    plan: &Verified,
-    mut nodes: impl ExactSizeIterator<Item = NodeId>,
-    behind: impl Fn(NodeId) -> Behind,
-) -> bool {
-    let (mut levels, mut widths) = (vec![0; nodes.len()], vec![0; nodes.len()]);
-    nodes.any(|id| {
-        let beyond = behind(id).map(|other| levels[plan.order().position(other)] + 1);
-        let level = beyond.max().unwrap_or(0);
-        levels[plan.order().position(id)] = level;
-        widths[level] += 1;
-        widths[level] > LANES
-    })
-}
-
 #[derive(Clone, Copy, Default)]
+struct LaneSet([u64; LANES / 64]);
+
+impl LaneSet {
+    fn insert(&mut self, lane: usize) {
+        self.0[lane / 64] |= 1 << (lane % 64);
+    }
+
+    fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().enumerate().flat_map(|(word, &bits)| {
+            let rests = successors(Some(bits), |rest| Some(rest & rest.wrapping_sub(1)));
+            (rests.take_while(|&rest| rest != 0))
+                .map(move |rest| word * 64 + rest.trailing_zeros() as usize)
+        })
+    }
+}
+
 struct Seat {
-    lane: usize,
     /// Stands for the waits that hold the node up. A node behind another that has other waits could
-    /// be the very one that those wait for.
+    /// be the very one that those wait for, so each gate has lanes of its own.
     gate: Option<NodeId>,
+    /// The lanes that ended in the node or in an ancestor of it when it took its seat.
+    finished: LaneSet,
+    /// The position of the last node that directly follows it.
+    wanted_until: Option<usize>,
 }
 
-fn gate(plan: &Verified, id: NodeId, seats: &[Seat]) -> Option<NodeId> {
+fn gate(plan: &Verified, id: NodeId, before: impl Iterator<Item = NodeId>) -> Option<NodeId> {
     use OpKind::{Foreign, MemoryOps, WaitEvent, WaitSemaphores};
-    if let Some(WaitEvent | WaitSemaphores | MemoryOps | Foreign) = plan.kind(id) {
-        return Some(id);
-    }
-    let gates = (plan.inputs(id).iter()).filter_map(|edge| seats[edge.from.index()].gate);
-    gates.reduce(|first, other| if first == other { first } else { id })
-}
-
-/// The lanes behind one gate, each with the node that was its last when it joined the queue.
-type Queue = VecDeque<(usize, NodeId)>;
-
-/// The first lane that has gained no node while it was in the queue, and its last node.
-fn take_idlest(queue: &mut Queue, lasts: &[NodeId]) -> (usize, NodeId) {
-    loop {
-        let (lane, last) = queue.pop_front().expect("a full queue");
-        if lasts[lane] == last {
-            return (lane, last);
-        }
-        queue.push_back((lane, lasts[lane]));
+    match plan.kind(id) {
+        Some(WaitEvent | WaitSemaphores | MemoryOps | Foreign) => Some(id),
+        _ => before.reduce(|first, other| if first == other { first } else { id }),
     }
 }
 
-/// Covers a body with chains, and returns the edges that keep them few.
-fn queue_up(plan: &Verified, body: BodyId, seats: &mut [Seat]) -> Vec<(NodeId, NodeId)> {
-    let mut lasts: Vec<NodeId> = Vec::new();
-    let mut queues: FxHashMap<_, Queue> = FxHashMap::default();
+/// Covers a body with chains, and returns the edges that keep them few. A node joins a lane that
+/// it follows anyway where there is one, so a body that is long but narrow gets no edge.
+fn queue_up(plan: &Verified, body: BodyId) -> Vec<(NodeId, NodeId)> {
+    let nodes = plan.order().nodes_in(body);
+    let mut seats: Vec<Seat> = Vec::with_capacity(nodes.len());
+    // For each gate, the position of each lane's last node.
+    let mut ends: FxHashMap<_, Vec<usize>> = FxHashMap::default();
     let mut edges = Vec::new();
-    for &id in plan.order().nodes_in(body) {
-        let gate = gate(plan, id, seats);
-        let continued = plan.inputs(id).iter().find_map(|edge| {
-            let seat = seats[edge.from.index()];
-            (seat.gate == gate && lasts[seat.lane] == edge.from).then_some(seat.lane)
+    for (position, &id) in nodes.iter().enumerate() {
+        let inputs = (plan.inputs(id).iter()).map(|edge| plan.order().position(edge.from));
+        let gate = gate(plan, id, inputs.clone().filter_map(|at| seats[at].gate));
+        let (ends, mut finished) = (ends.entry(gate).or_default(), LaneSet::default());
+        for input in inputs.filter(|&at| seats[at].gate == gate) {
+            let unchanged = seats[input]
+                .finished
+                .iter()
+                .filter(|&lane| ends[lane] <= input);
+            unchanged.for_each(|lane| finished.insert(lane));
+        }
+        // A lane that a later node could continue is left to that node.
+        let spare = finished
+            .iter()
+            .min_by_key(|&lane| seats[ends[lane]].wanted_until);
+        let lane = match spare {
+            Some(lane) => lane,
+            None if ends.len() < LANES => {
+                ends.push(position);
+                ends.len() - 1
+            }
+            None => {
+                let idlest = (0..LANES).min_by_key(|&lane| ends[lane]).expect("a lane");
+                edges.push((nodes[ends[idlest]], id));
+                idlest
+            }
+        };
+        ends[lane] = position;
+        finished.insert(lane);
+        let outputs = plan.outputs(id).iter().map(|&to| plan.order().position(to));
+        seats.push(Seat {
+            gate,
+            finished,
+            wanted_until: outputs.max(),
         });
-        let lane = continued.unwrap_or_else(|| {
-            let queue = queues.entry(gate).or_default();
-            let lane = if queue.len() < LANES {
-                lasts.push(id);
-                lasts.len() - 1
-            } else {
-                let (lane, last) = take_idlest(queue, &lasts);
-                if !plan.order().plainly_precedes(plan, last, id) && plan.edge(last, id).is_none() {
-                    edges.push((last, id));
-                }
-                lane
-            };
-            queue.push_back((lane, id));
-            lane
-        });
-        lasts[lane] = id;
-        seats[id.index()] = Seat { lane, gate };
     }
     edges
 }
@@ -205,6 +192,23 @@ mod tests {
         assert!(narrow(graph).is_none());
     }
 
+    #[test]
+    fn a_few_long_chains_that_feed_each_other_stay_as_written() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (chains, longest_run) in [(2, 1), (2, 300), (8, 5), (64, 1), (64, 20)] {
+            let (mut graph, mut lasts) = (Graph::default(), vec![None; chains]);
+            while graph.len() < 50_000 {
+                let chain = random.usize(..chains);
+                for _ in 0..random.usize(1..=longest_run) {
+                    let feeder = lasts[..chain].get(random.usize(..chains)).copied();
+                    let after = Vec::from_iter(feeder.flatten().into_iter().chain(lasts[chain]));
+                    lasts[chain] = Some(add(&mut graph, Op::Empty, &after));
+                }
+            }
+            assert!(narrow(graph).is_none(), "{chains} chains");
+        }
+    }
+
     //  link ─► link ─► …
     //   └► leaf └► leaf
     #[test]
@@ -219,6 +223,27 @@ mod tests {
             .nodes()
             .filter(|&(id, _)| graph.outputs(id).is_empty());
         assert!(ends.count() <= LANES);
+    }
+
+    //  in  ─► in  ─► …
+    //  rung   rung
+    //  out ─► out ─► …
+    #[test]
+    fn rungs_between_two_chains_are_narrowed_too() {
+        let (mut graph, mut rungs) = (Graph::default(), Vec::new());
+        let (mut feed, mut drain) = (None, None);
+        for _ in 0..2 * LANES {
+            feed = Some(add(&mut graph, Op::Empty, feed.as_slice()));
+            let rung = *rungs.push_mut(add(&mut graph, Op::Empty, feed.as_slice()));
+            let after: Vec<_> = drain.into_iter().chain([rung]).collect();
+            drain = Some(add(&mut graph, Op::Empty, &after));
+        }
+        let graph = narrow(graph).unwrap();
+        let (order, last) = (Order::of(&graph).unwrap(), rungs.pop().unwrap());
+        let beside = rungs
+            .iter()
+            .filter(|&&id| !order.precedes(&graph, id, last));
+        assert!((LANES / 2..LANES).contains(&beside.count()));
     }
 
     #[test]
