@@ -262,6 +262,29 @@ fn edges_of_every_kind_are_added_read_and_removed() -> Result<()> {
 }
 
 #[test]
+fn a_fan_of_programmatic_edges_may_be_wider_than_the_gpus_lanes() -> Result<()> {
+    const WIDTH: usize = 600;
+    check_hopper(|f| {
+        let (x, graph) = (f.ints(&[0; 1 + WIDTH])?, Graph::new());
+        let increment =
+            |index: usize| graph.push(f.single("add_after_wait", (x.window(index, 1)?, 1))?);
+        let root = increment(0)?;
+        for index in 1..=WIDTH {
+            let edge = Edge {
+                from: root.clone(),
+                to: increment(index)?,
+                kind: EdgeKind::Programmatic,
+            };
+            // SAFETY: the kernels touch different elements.
+            unsafe { graph.add_edges_of_any_kind([edge]) }?;
+        }
+        f.run(&graph)?;
+        assert_eq!(x.read()?, [1; 1 + WIDTH]);
+        Ok(())
+    })
+}
+
+#[test]
 fn module_variables_are_views_that_kernels_share() -> Result<()> {
     check_alone(|f| {
         let (graph, path) = f.graph();
