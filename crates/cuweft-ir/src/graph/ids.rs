@@ -9,7 +9,7 @@ use std::fmt;
 pub struct NodeId(pub(super) u32);
 
 impl NodeId {
-    /// Its place in a table of [`Graph::node_slots`] entries.
+    /// Its place in a table of [`Graph::node_slots`](super::Graph::node_slots) entries.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
@@ -38,7 +38,7 @@ impl BodyId {
     /// The graph's top level.
     pub const ROOT: BodyId = BodyId(0);
 
-    /// Its place in a table of [`Graph::body_slots`] entries.
+    /// Its place in a table of [`Graph::body_slots`](super::Graph::body_slots) entries.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
