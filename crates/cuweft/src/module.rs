@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
 use crate::memory::Lent;
+use crate::stream::Patience;
 use crate::{Device, View, ordering};
 
 /// Code loaded on one device. Whatever uses its kernels or variables keeps it loaded.
@@ -50,10 +51,15 @@ impl Device {
 
     /// Loads PTX without reading its code, which is then as opaque as a cubin's. `outline` declares
     /// the same kernels.
-    pub(crate) fn load_unread(&self, text: &str, outline: cuweft_ptx::Module) -> Result<Module> {
+    pub(crate) fn load_unread(
+        &self,
+        text: &str,
+        outline: cuweft_ptx::Module,
+        patience: &Patience,
+    ) -> Result<Module> {
         let parsed = &Arc::new(outline);
         // SAFETY: only a binary image carries a promise.
-        unsafe { self.load_as(Image::Ptx { text, parsed }, None) }
+        unsafe { self.load_as(Image::Ptx { text, parsed }, None, patience) }
     }
 
     /// # Safety
@@ -64,7 +70,7 @@ impl Device {
             Image::Binary(_) => None,
         };
         // SAFETY: the caller makes the same promise.
-        unsafe { self.load_as(image, ptx) }
+        unsafe { self.load_as(image, ptx, &Patience::default()) }
     }
 
     /// # Safety
@@ -73,9 +79,10 @@ impl Device {
         &self,
         image: Image<'_>,
         ptx: Option<Arc<cuweft_ptx::Module>>,
+        patience: &Patience,
     ) -> Result<Module> {
         let _span = tracing::debug_span!("compile", device = %self.id()).entered();
-        self.outlast_outside_waits()?;
+        self.outlast_outside_waits(patience)?;
         // SAFETY: the caller makes the same promise.
         let loaded = unsafe { self.backend()?.load(image) }?;
         let ir = ir::Module::new(ir::ModuleInfo {

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Device;
 use crate::Module;
 use crate::error::Result;
+use crate::stream::Patience;
 
 /// Kernels by their module's text. The optimizer's analyses stay with them.
 #[derive(Default)]
@@ -52,10 +53,18 @@ impl Device {
     }
 
     /// Nothing reads a plan's kernels again but the CPU, which runs them.
-    fn planned_kernel(&self, name: &str, ptx: &Arc<str>) -> Result<ir::Kernel> {
+    fn planned_kernel(
+        &self,
+        name: &str,
+        ptx: &Arc<str>,
+        patience: &Patience,
+    ) -> Result<ir::Kernel> {
         self.cached_kernel(name, ptx, || {
             let module = match self.is_gpu() {
-                true => self.load_unread(ptx, parse_own(&cuweft_ptx::compose::outline(ptx))?),
+                true => {
+                    let outline = parse_own(&cuweft_ptx::compose::outline(ptx))?;
+                    self.load_unread(ptx, outline, patience)
+                }
                 false => self.load_own(ptx),
             };
             Ok((Arc::clone(ptx), module?))
@@ -90,11 +99,23 @@ impl Device {
 }
 
 /// The open devices, as the optimizer sees them from the one that a graph is instantiated on.
-pub(crate) struct ForPlanning(pub(crate) ir::DeviceId);
+pub(crate) struct ForPlanning {
+    main: ir::DeviceId,
+    patience: Patience,
+}
+
+impl ForPlanning {
+    pub(crate) fn on(device: &Device) -> Self {
+        Self {
+            main: device.id(),
+            patience: Patience::default(),
+        }
+    }
+}
 
 impl cuweft_opt::Devices for ForPlanning {
     fn main(&self) -> ir::DeviceId {
-        self.0
+        self.main
     }
 
     fn info(&self, device: ir::DeviceId) -> ir::DeviceInfo {
@@ -107,7 +128,8 @@ impl cuweft_opt::Devices for ForPlanning {
         name: &str,
         ptx: &Arc<str>,
     ) -> Result<ir::Kernel, String> {
-        (Device::of(device).planned_kernel(name, ptx)).map_err(|error| error.to_string())
+        (Device::of(device).planned_kernel(name, ptx, &self.patience))
+            .map_err(|error| error.to_string())
     }
 
     fn blocks_per_multiprocessor(

@@ -88,7 +88,7 @@ impl Graph {
         Ok(cuweft_opt::analyze(
             &expanded,
             options,
-            &ForPlanning(device.id()),
+            &ForPlanning::on(device),
         ))
     }
 }

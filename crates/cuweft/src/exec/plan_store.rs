@@ -56,7 +56,7 @@ pub(super) fn plan(
     device: &Device,
     previous: Option<&Plan>,
 ) -> Result<Plan, Invalid> {
-    let (optimizer, devices) = (&options.optimizer, &ForPlanning(device.id()));
+    let (optimizer, devices) = (&options.optimizer, &ForPlanning::on(device));
     if previous.is_none()
         && optimizer.level != Level::None
         && let Some(folder) = options.plan_store.folder(device)

@@ -22,7 +22,7 @@ use crate::{Device, Event, NodeParams, Ops, lower, ordering};
 
 use capture::Recording;
 pub use future::LaunchFuture;
-pub(crate) use outside_waits::waits_for_outside;
+pub(crate) use outside_waits::{Patience, waits_for_outside};
 pub(crate) use timeline::{Hold, Mark, Timeline, Work, outside_foreign_calls};
 
 /// A queue of work on one device. [`Ops`] submits to it; [`capture`](Self::capture) records instead.

@@ -3,7 +3,7 @@
 //! The driver loads only once all work on the GPU is over. If some of it waits for the thread that
 //! loads, neither ever goes on. So cuweft does that waiting itself, and gives up after a while.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cuweft_ir::{MemoryOp, Op};
@@ -14,6 +14,12 @@ use crate::error::{Error, Result};
 use crate::{Device, DeviceError};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Shared by the loads of one call, such as an instantiation, so that they wait in vain only once.
+#[derive(Default)]
+pub(crate) struct Patience {
+    is_spent: AtomicBool,
+}
 
 /// Whether only something outside the device's queues may be able to end it.
 pub(crate) fn waits_for_outside(op: &Op) -> bool {
@@ -26,31 +32,29 @@ pub(crate) fn waits_for_outside(op: &Op) -> bool {
 
 impl Device {
     /// Waits until no work on a GPU holds such a wait, or refuses to load code.
-    pub(crate) fn outlast_outside_waits(&self) -> Result<()> {
+    pub(crate) fn outlast_outside_waits(&self, patience: &Patience) -> Result<()> {
         if !self.is_gpu() {
             return Ok(());
         }
         let timelines = self.timelines();
         let mut waits = timelines.iter().filter_map(|it| it.latest_outside_wait());
-        waits.try_for_each(|mark| mark.outlast())
+        waits.try_for_each(|mark| mark.outlast(patience))
     }
 }
 
 impl Mark {
-    fn outlast(&self) -> Result<()> {
+    fn outlast(&self, patience: &Patience) -> Result<()> {
         // Asking only the fence releases nothing, so no destructor of the user's runs here.
         let Some(fence) = self.fence()? else {
             return Ok(());
         };
-        let (given_up_on, (_, number)) = (&self.timeline.given_up_on, self.key());
-        // One instantiation may load many kernels.
-        let patience = match given_up_on.load(Ordering::Relaxed) >= number {
+        let timeout = match patience.is_spent.load(Ordering::Relaxed) {
             true => Duration::ZERO,
             false => PATIENCE,
         };
-        match poll_for(patience, || Ok(fence.has_happened()?)) {
+        match poll_for(timeout, || Ok(fence.has_happened()?)) {
             Err(Error::TimedOut(_)) => {
-                given_up_on.fetch_max(number, Ordering::Relaxed);
+                patience.is_spent.store(true, Ordering::Relaxed);
                 Err(DeviceError::Unsupported(format!(
                     "{} loads code only once all its work is over, and work that waits for a semaphore or a word has not ended in {PATIENCE:?}; load and instantiate before submitting that",
                     self.timeline.device.id()

@@ -75,8 +75,6 @@ pub(crate) struct Timeline {
     finished: AtomicU64,
     /// How many `Launch` handles could wait for one particular submission.
     pub(crate) watchers: AtomicUsize,
-    /// The latest submission that loading code has waited for in vain.
-    pub(super) given_up_on: AtomicU64,
 }
 
 #[derive(Default)]
@@ -100,7 +98,6 @@ impl Timeline {
             submitted: Condvar::new(),
             finished: AtomicU64::new(0),
             watchers: AtomicUsize::new(0),
-            given_up_on: AtomicU64::new(0),
         });
         device.adopt(&timeline);
         timeline
