@@ -128,9 +128,8 @@ impl Stream {
     fn submit(&self, node: Arc<ir::Node>) -> Result<()> {
         let op = &node.op;
         let work = match op {
-            Op::Host(_) | Op::WaitEvent(_) | Op::WaitSemaphores(_) | Op::MemoryOps(_) => {
-                Work::Blocking
-            }
+            _ if waits_for_outside(op) => Work::OutsideWait,
+            Op::Host(_) | Op::WaitEvent(_) | Op::MemoryOps(_) => Work::Blocking,
             _ => Work::Plain,
         };
         let enter = |mark: &Mark| ordering::enter_op(op, mark);

@@ -47,6 +47,8 @@ pub(crate) enum Work {
     Plain,
     /// An op that may wait for something outside the stream.
     Blocking,
+    /// A wait for a semaphore or a word. Loading code asks about it apart from later work.
+    OutsideWait,
     /// A launch of the executable with this id.
     Launch(u64),
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use cuweft::diagnose::Mode;
-use cuweft::driver::sys::{CUevent, CUresult, CUstream};
+use cuweft::driver::sys::{CUevent, CUfunction, CUlaunchConfig, CUresult, CUstream};
 use cuweft::driver::{Driver, Table};
 use cuweft::{Comparison, Error, ExecOptions, Graph, MemoryOp, Ops, Result};
 
@@ -121,4 +121,46 @@ fn code_is_not_loaded_behind_work_that_waits_for_a_word() -> Result<()> {
             loads_once_released()
         },
     )
+}
+
+#[test]
+fn long_work_after_a_wait_that_is_over_does_not_refuse_a_load() -> Result<()> {
+    static HAS_LAUNCHED: AtomicBool = AtomicBool::new(false);
+    static EVENT_FOLLOWS_KERNEL: AtomicBool = AtomicBool::new(false);
+    type Pointers = *mut *mut c_void;
+    extern "C" fn launch(
+        _: *const CUlaunchConfig,
+        _: CUfunction,
+        _: Pointers,
+        _: Pointers,
+    ) -> CUresult {
+        HAS_LAUNCHED.store(true, Ordering::SeqCst);
+        OK
+    }
+    extern "C" fn record(_: CUevent, _: CUstream) -> CUresult {
+        EVENT_FOLLOWS_KERNEL.store(HAS_LAUNCHED.load(Ordering::SeqCst), Ordering::SeqCst);
+        OK
+    }
+    // Only the kernel never ends.
+    extern "C" fn query(_: CUevent) -> CUresult {
+        match EVENT_FOLLOWS_KERNEL.load(Ordering::SeqCst) {
+            true => CUresult::CUDA_ERROR_NOT_READY,
+            false => OK,
+        }
+    }
+    let edit = |table: &mut Table| {
+        table.cuLaunchKernelEx = Some(launch);
+        table.cuEventRecord = Some(record);
+        table.cuEventQuery = Some(query);
+    };
+    pretending(edit, |f| {
+        let (x, flag) = (f.ints(&[0])?, f.ints(&[1])?);
+        f.stream.memory_ops([MemoryOp::Wait {
+            word: flag.as_bytes(),
+            comparison: Comparison::Equal,
+            value: 1,
+        }])?;
+        f.add(&f.stream, &x, 1)?;
+        (f.device.load_ptx(include_str!("../kernels/reports.ptx"))).map(drop)
+    })
 }
