@@ -62,7 +62,7 @@ pub(crate) fn launch(
 }
 
 /// One thread stores one element, in the widest words that its size and place allow.
-fn fill_kernel(fill: &ir::Fill) -> Result<ir::Launch> {
+pub(crate) fn fill_kernel(fill: &ir::Fill) -> Result<ir::Launch> {
     let size = fill.element.len() as u64;
     let word = 1u64 << (size | fill.to.start() | 8).trailing_zeros();
     let (bits, register_bits) = (8 * word, (8 * word).max(16));

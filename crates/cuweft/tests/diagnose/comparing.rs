@@ -2,7 +2,7 @@
 
 use cuweft::diagnose::{Cause, Divergence};
 use cuweft::driver::Driver;
-use cuweft::{Graph, Ops, Path, Result, Shape, Stream, View};
+use cuweft::{AllocOptions, Graph, MemoryKind, Ops, Path, Result, Shape, Stream, View};
 
 use crate::fixture::{Fixture, refused};
 
@@ -119,19 +119,49 @@ fn a_node_that_differs_from_itself_is_not_blamed_on_the_plan() -> Result<()> {
 #[test]
 fn reading_a_graph_buffer_before_it_is_written_is_not_blamed_on_the_plan() -> Result<()> {
     let f = Fixture::new()?;
-    let (x, (graph, path)) = (f.ints("x", &[0; 8])?, f.graph("unwritten")?);
-    let scratch = path.alloc::<i32>(8)?;
-    // Pinned, it keeps what each launch adds to it.
-    scratch.address()?;
-    f.add(&path, &scratch, 1000)?;
-    path.fill(&scratch.slice(..5)?, 3)?;
-    f.affine(&path, [&x, &scratch], 2, 0)?.label("reader");
-    f.add(&path, &x, 1)?;
-    path.free(scratch)?;
-    let mut exec = graph.instantiate(&f.device)?;
-    f.launch(&mut exec)?;
-    let expected = ("reader".into(), "buffer \"x\"".into(), 5, Cause::Unwritten);
-    assert_eq!(place(exec.compare(&f.stream, &[])?), expected);
+    for kind in [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Managed] {
+        let (x, (graph, path)) = (f.ints("x", &[0; 8])?, f.graph("unwritten")?);
+        let options = AllocOptions {
+            kind,
+            ..AllocOptions::default()
+        };
+        let scratch = path.alloc_with::<i32>(8, &options)?;
+        path.free(path.alloc_with::<i32>(0, &options)?)?;
+        // Pinned, it keeps what each launch adds to it.
+        scratch.address()?;
+        f.add(&path, &scratch, 1000)?;
+        path.fill(&scratch.slice(..5)?, 3)?;
+        f.affine(&path, [&x, &scratch], 2, 0)?.label("reader");
+        f.add(&path, &x, 1)?;
+        path.free(scratch)?;
+        let mut exec = graph.instantiate(&f.device)?;
+        f.launch(&mut exec)?;
+        let expected = ("reader".into(), "buffer \"x\"".into(), 5, Cause::Unwritten);
+        assert_eq!(place(exec.compare(&f.stream, &[])?), expected, "{kind:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_graph_with_managed_memory_in_a_body_can_be_compared() -> Result<()> {
+    let f = Fixture::new()?;
+    let (x, (graph, path)) = (f.ints("x", &[0; 8])?, f.graph("managed")?);
+    let (left, kind) = (path.alloc_filled(1, 2)?, MemoryKind::Managed);
+    path.while_nonzero(&left, |body| {
+        let scratch = body.alloc_with::<i32>(
+            8,
+            &AllocOptions {
+                kind,
+                ..AllocOptions::default()
+            },
+        )?;
+        f.affine(body, [&scratch, &x], 2, 1)?;
+        f.affine(body, [&x, &scratch], 2, 1)?;
+        body.free(scratch)?;
+        f.add(body, &left, -1)
+    })?;
+    path.free(left)?;
+    assert_eq!(compare(&f, &graph)?, None);
     Ok(())
 }
 

@@ -156,7 +156,7 @@ impl Search<'_> {
     }
 
     fn run_as_written(&self, graph: &ir::Graph, unwritten: u8) -> Result<()> {
-        self.run(self.steps.node_by_node(graph, unwritten), Level::None)
+        self.run(self.steps.node_by_node(graph, unwritten)?, Level::None)
     }
 
     /// What differs after the first `count` steps.

@@ -7,9 +7,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::super::probes::has_work;
 use super::super::rewire::{chain, filling, without_edges};
-use crate::Device;
 use crate::error::Result;
 use crate::exec::program::Program;
+use crate::{Device, lower};
 
 #[derive(Clone, Copy)]
 pub(super) enum Step {
@@ -76,22 +76,21 @@ impl<'a> Steps<'a> {
 
     /// A prefix's graph, with each node after the one before it, and its graph buffers starting as
     /// `unwritten` bytes.
-    pub(super) fn node_by_node(&self, graph: &ir::Graph, unwritten: u8) -> ir::Graph {
+    pub(super) fn node_by_node(&self, graph: &ir::Graph, unwritten: u8) -> Result<ir::Graph> {
         let mut line = without_edges(graph);
         for body in graph.bodies() {
             let mut nodes = Vec::new();
             for &id in self.order.nodes_in(body) {
                 nodes.push(id);
-                // A conditional's body cannot fill managed memory.
                 if let Op::Alloc(buffer) = &graph[id].op
-                    && buffer.kind != MemoryKind::Managed
+                    && buffer.bytes > 0
                 {
-                    nodes.push(line.add(body, filling(buffer, &[unwritten]), &[]));
+                    nodes.push(line.add(body, filling_anywhere(buffer, unwritten)?, &[]));
                 }
             }
             chain(&mut line, &nodes);
         }
-        line
+        Ok(line)
     }
 
     /// The graph of the first `count` steps.
@@ -125,6 +124,15 @@ impl<'a> Steps<'a> {
         }
         buffers
     }
+}
+
+/// A conditional's body can fill managed memory only with a kernel.
+fn filling_anywhere(buffer: &ir::Buffer, byte: u8) -> Result<ir::Node> {
+    let mut node = filling(buffer, &[byte]);
+    if let (Op::Fill(fill), MemoryKind::Managed) = (&node.op, buffer.kind) {
+        node.op = Op::Kernel(lower::fill_kernel(fill)?);
+    }
+    Ok(node)
 }
 
 fn list(graph: &ir::Graph, order: &Order, body: BodyId, steps: &mut Vec<Step>) {
