@@ -1,6 +1,7 @@
 //! Switching the CPU device's checking mode.
 
 use cuweft_cpu::{Checking, Checks};
+use cuweft_opt::PlanFor;
 
 use super::Device;
 use crate::error::{Result, setting};
@@ -48,6 +49,15 @@ impl Device {
         }
         checks.apply_to(self.id().ordinal);
         Ok(())
+    }
+
+    /// The machine that its plans are made for, given the one that was asked for.
+    pub(crate) fn plans_for(&self, asked: PlanFor) -> PlanFor {
+        let is_for_speed = !self.is_gpu() && self.checks().checking == Checking::Off;
+        match asked {
+            PlanFor::Device if is_for_speed => PlanFor::Cpu,
+            _ => asked,
+        }
     }
 }
 

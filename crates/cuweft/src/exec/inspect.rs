@@ -85,6 +85,10 @@ impl Graph {
             device.id().kind,
             &Arc::default(),
         )?;
+        let options = &Options {
+            plan_for: device.plans_for(options.plan_for),
+            ..options.clone()
+        };
         Ok(cuweft_opt::analyze(
             &expanded,
             options,

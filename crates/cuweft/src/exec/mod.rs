@@ -20,7 +20,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use cuweft_opt::{Level, Options, Pass, PlanFor};
+use cuweft_opt::{Level, Options, Pass};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, same_device, setting};
@@ -99,10 +99,7 @@ impl ExecOptions {
         {
             options.optimizer.level = Level::None;
         }
-        let is_for_speed = !device.is_gpu() && device.checks().checking == Checking::Off;
-        if is_for_speed && options.optimizer.plan_for == PlanFor::Device {
-            options.optimizer.plan_for = PlanFor::Cpu;
-        }
+        options.optimizer.plan_for = device.plans_for(options.optimizer.plan_for);
         if self.device_launch {
             // The driver documents neither programmatic edges nor cooperative grids in graphs that
             // kernels launch.

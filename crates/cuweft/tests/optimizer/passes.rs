@@ -274,6 +274,8 @@ fn the_cpu_plans_for_itself_unless_it_is_told_otherwise() -> Result<()> {
         let exec = f.checked(&options)?;
         assert_eq!(exec.nodes_planned(), nodes, "{checking:?}, {plan_for:?}");
         assert_eq!(exec.explain().contains("is for the CPU"), nodes == 2);
+        let analysis = f.graph.analyze(&cpu, &options.optimizer)?;
+        assert_eq!(analysis.fusion_opportunities, 3 - nodes, "{checking:?}");
     }
     Ok(())
 }
