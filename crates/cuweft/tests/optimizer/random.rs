@@ -4,8 +4,8 @@
 
 use anyhow::{Context, Result};
 use cuweft::{
-    Arg, Buffer, Exec, ExecOptions, Level, Node, Ops, Param, Pass, Path, PlanFor, Shape, View,
-    ViewParam,
+    Arg, Buffer, Checks, Device, Exec, ExecOptions, Level, Node, Ops, Param, Pass, Path, PlanFor,
+    Shape, View, ViewParam,
 };
 
 use crate::fixture::{Fixture, Operands, PTX, device, same_bits};
@@ -472,18 +472,29 @@ fn setting(name: &str, default: u64) -> Result<u64> {
     })
 }
 
-#[test]
-fn random_graphs_give_the_same_bits_at_every_level() -> Result<()> {
+fn check_random_graphs(device: &Device, usual_count: u64) -> Result<()> {
     let (first, count) = (
         setting("CUWEFT_TEST_SEED", 0)?,
-        setting("CUWEFT_TEST_GRAPHS", 40)?,
+        setting("CUWEFT_TEST_GRAPHS", usual_count)?,
     );
-    let device = device()?;
     let module = device.load_ptx(PTX)?;
     (first..first + count).try_for_each(|seed| {
-        let fixture = Fixture::with_module(&device, &module)?;
+        let fixture = Fixture::with_module(device, &module)?;
         Program::build(&fixture, seed)
             .and_then(Program::check)
             .with_context(|| format!("with seed {seed}"))
     })
+}
+
+#[test]
+fn random_graphs_give_the_same_bits_at_every_level() -> Result<()> {
+    check_random_graphs(&device()?, 40)
+}
+
+/// Only without the checker does the CPU make its own plans and take its short ways to memory.
+#[test]
+fn random_graphs_give_the_same_bits_on_the_cpu_as_users_have_it() -> Result<()> {
+    let cpu = Device::cpu(2);
+    cpu.set_checks(Checks::default())?;
+    check_random_graphs(&cpu, 15)
 }
