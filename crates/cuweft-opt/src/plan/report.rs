@@ -205,11 +205,7 @@ fn short_name(graph: &Graph, id: NodeId) -> String {
 impl Plan {
     /// What was merged with what, and why the rest was left apart.
     pub fn explain(&self, written: &Graph) -> String {
-        let mut text = format!(
-            "{} nodes written, {} planned.\n",
-            written.len(),
-            self.graph.len()
-        );
+        let mut text = String::new();
         if let Some(file) = &self.file {
             text += &format!("The plan was read from {}.\n", file.display());
         }

@@ -117,7 +117,9 @@ impl Exec {
     /// What the optimizer merged with what, and why it left the rest apart.
     pub fn explain(&self) -> String {
         let (instance, program) = (&self.loaded.instance, &self.loaded.program);
-        let mut text = instance.plan.explain(&instance.expanded);
+        let (written, planned) = (self.nodes_written(), instance.plan.graph().len());
+        let mut text = format!("{written} nodes written, {planned} planned.\n");
+        text += &instance.plan.explain(&instance.expanded);
         let optimizer = &self.options.optimizer;
         if optimizer.plan_for == PlanFor::Cpu && optimizer.level > Level::Basic {
             text += "\nThis plan is for the CPU, which only fuses. CUWEFT_CHECK=gpu-plan gives a GPU's.\n";

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use cuweft::diagnose::Mode;
 use cuweft::{Graph, Level, Ops, Result};
 
-use crate::fixture::{Fixture, HOSTILE};
+use crate::fixture::{Fixture, HOSTILE, LEVELS};
 
 /// The text and the fill of each box on one side.
 fn boxes(picture: &str, side: char) -> Vec<(&str, &str)> {
@@ -128,5 +128,20 @@ fn with_the_toolkit_graphviz_draws_every_kind_of_body_and_shows_labels_as_text()
     assert!(svg.contains("a &quot;b&quot; \\N &lt;i&gt;&amp;amp;&lt;/i&gt;<"));
     assert!(svg.contains(">else<") && svg.contains(">case 2<"));
     assert!(svg.contains("dropped") && !svg.contains("<title>injected"));
+    Ok(())
+}
+
+#[test]
+fn the_report_counts_written_nodes_as_the_picture_does() -> Result<()> {
+    let f = Fixture::new()?;
+    let (x, (graph, path)) = (f.ints("x", &[0])?, f.graph("counted")?);
+    // Testing a value and freeing a temporary take nodes that nobody wrote.
+    f.repeat(&path, 3, &x)?;
+    for level in LEVELS {
+        let exec = f.exec(&graph, level, Mode::Off)?;
+        let (picture, report) = (exec.picture(&[]), exec.explain());
+        assert!(picture.contains("as written: 5 nodes"), "{picture}");
+        assert!(report.starts_with("5 nodes written, "), "{report}");
+    }
     Ok(())
 }
