@@ -7,7 +7,7 @@ use cuweft_ptx::{Name, Space, Unsupported, Variable};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::memory::{self, Allocation, OutOfMemory};
+use crate::memory::{self, Allocation, OutOfMemory, quoted};
 use crate::program::{FUNCTION_WINDOW, Program};
 use crate::{Fault, Launch, run};
 
@@ -68,7 +68,7 @@ impl Module {
             let size = usize::try_from(variable.size()).unwrap_or(usize::MAX);
             variables.insert(
                 variable.name.clone(),
-                Allocation::new(size, &variable.name)?,
+                Allocation::new(size, &quoted(&variable.name))?,
             );
         }
         let image = Image {

@@ -9,7 +9,7 @@ use cuweft_ir::{Buffer, MemoryKind};
 use parking_lot::Mutex;
 
 use super::queue::Queue;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, quoted};
 
 /// The bytes in one device's graph buffers: now, and at most.
 #[derive(Default)]
@@ -38,11 +38,7 @@ impl Counters {
 
 /// What reports call a graph buffer.
 pub(super) fn name_of(buffer: &Buffer) -> String {
-    buffer
-        .name
-        .get()
-        .cloned()
-        .unwrap_or_else(|| buffer.to_string())
+    (buffer.name.get()).map_or_else(|| buffer.to_string(), |name| quoted(name))
 }
 
 /// The memory of a graph buffer in one launch.

@@ -4,11 +4,11 @@ use std::fmt;
 
 /// The host has no room for an allocation.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("out of memory allocating {bytes} bytes for `{name}`")]
+#[error("out of memory allocating {bytes} bytes for {name}")]
 pub struct OutOfMemory {
     /// The size asked for.
     pub bytes: usize,
-    /// The name that the allocation would have had.
+    /// What faults would have called the allocation.
     pub name: String,
 }
 
@@ -40,7 +40,7 @@ pub enum Violation {
 /// A byte's position relative to a buffer or variable.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Place {
-    /// The buffer's name.
+    /// The buffer's name in backticks, or a description of it.
     pub buffer: String,
     /// The buffer's length in bytes.
     pub size: u64,
@@ -52,7 +52,7 @@ impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "offset {} of `{}` ({} bytes)",
+            "offset {} of {} ({} bytes)",
             self.offset, self.buffer, self.size
         )
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use bytes::{Bytes, Word};
 pub use error::{AccessError, OutOfMemory, Place, Violation};
-pub(crate) use space::{Extent, Label, Region, find};
+pub(crate) use space::{Extent, Label, Region, find, quoted};
 pub(crate) use storage::Storage;
 
 /// Copies and fills move this many bytes at a time.
@@ -21,7 +21,7 @@ const CHUNK: usize = 2048;
 pub struct Allocation(Arc<Region>);
 
 impl Allocation {
-    /// Allocates `bytes` bytes, which may be none. Faults refer to them by `name`.
+    /// Allocates `bytes` bytes, which may be none. Faults call them `name`, word for word.
     pub fn new(bytes: usize, name: &str) -> Result<Self, OutOfMemory> {
         let memory = Bytes::new(bytes).ok_or_else(|| OutOfMemory {
             bytes,
@@ -46,9 +46,9 @@ impl Allocation {
         )))
     }
 
-    /// Changes what faults call it, the first time.
+    /// Gives it a name for faults, the first time.
     pub(crate) fn rename(&self, name: &str) {
-        self.0.extent.name.given.get_or_init(|| name.into());
+        self.0.extent.name.given.get_or_init(|| quoted(name).into());
     }
 
     /// The device address of the first byte. It is not a host pointer.
@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn bad_accesses_name_their_buffer() {
-        let memory = Allocation::new(16, "x").unwrap();
+        let memory = Allocation::new(16, "`x`").unwrap();
         let address = memory.address();
         let message = |address| write(address, &[0; 4]).unwrap_err().to_string();
         let beyond = "out-of-bounds access: 4 bytes at offset 13 of `x` (16 bytes)";

@@ -47,10 +47,15 @@ pub(crate) struct Label {
     pub(super) given: OnceLock<Box<str>>,
 }
 
+/// How reports write a name, as opposed to a description.
+pub(crate) fn quoted(name: &str) -> String {
+    format!("`{name}`")
+}
+
 impl Label {
-    pub(crate) fn new(name: &str) -> Arc<Self> {
+    pub(crate) fn new(what: &str) -> Arc<Self> {
         Arc::new(Self {
-            first: name.into(),
+            first: what.into(),
             given: OnceLock::new(),
         })
     }

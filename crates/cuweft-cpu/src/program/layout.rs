@@ -11,7 +11,7 @@ use cuweft_ptx::syntax::Linkage;
 use cuweft_ptx::{Space, Type, Variable};
 
 use crate::compute::{AcrossLanes, Compute};
-use crate::memory::{Extent, Label};
+use crate::memory::{Extent, Label, quoted};
 use crate::pattern::Rule;
 
 const SHARED_WINDOW: u64 = 1 << 40;
@@ -141,7 +141,7 @@ impl SharedLayout {
         }
         self.static_bytes = offset + len as usize;
         let extent = Extent {
-            name: Label::new(&variable.name),
+            name: Label::new(&quoted(&variable.name)),
             address,
             len,
         };

@@ -66,7 +66,7 @@ impl Running<'_> {
                 let bytes = (a as usize).max(1);
                 let fits = bytes <= HEAP_BYTES - heap.bytes;
                 let Some(block) = fits
-                    .then(|| Allocation::new(bytes, "malloc").ok())
+                    .then(|| Allocation::new(bytes, "memory from `malloc`").ok())
                     .flatten()
                 else {
                     return Ok(0);

@@ -48,13 +48,13 @@ fn each_mistake_is_named() {
         ),
         (
             "st.shared.u32 [dynamic], 1;",
-            "`dynamic shared memory` (0 bytes)",
+            "of dynamic shared memory (0 bytes)",
         ),
         (
             ".local .u32 l[16]; st.local.u32 [l+64], 1;",
-            "offset 64 of `local memory`",
+            "offset 64 of local memory",
         ),
-        ("ld.param.u32 %r1, [out+8];", "offset 8 of `the parameters`"),
+        ("ld.param.u32 %r1, [out+8];", "offset 8 of the parameters"),
         ("bar.sync 16;", "a barrier's number must be below 16"),
         ("bar.sync 1, 96;", "a barrier can never complete"),
         (

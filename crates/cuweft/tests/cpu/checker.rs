@@ -109,7 +109,7 @@ fn bugs_within_a_kernel() {
         ),
         (
             "local_overrun",
-            "out-of-bounds access: 4 bytes at offset 64 of `local memory`",
+            "out-of-bounds access: 4 bytes at offset 64 of local memory",
         ),
         (
             "misaligned_vector",
@@ -117,7 +117,7 @@ fn bugs_within_a_kernel() {
         ),
         (
             "heap_after_free",
-            "use after free: 4 bytes at offset 0 of `malloc`",
+            "use after free: 4 bytes at offset 0 of memory from `malloc`",
         ),
         ("barrier_expects_too_many", "a barrier can never complete"),
         (
@@ -196,6 +196,17 @@ fn an_overrun_from_one_graph_buffer_into_the_next() {
         b.launch(&b.path, "write_past_the_end", &first, &second)
     };
     caught(overrun, &["offset 1024 of `first`"]);
+}
+
+#[test]
+fn memory_without_a_name_is_described_without_backticks() {
+    let ordinary = |b: &Bench| b.launch(&b.path, "write_past_the_end", &b.buffer()?, &b.input);
+    caught(ordinary, &["offset 1024 of the buffer of 256 "]);
+    let temporary = |b: &Bench| {
+        let temporary = b.path.alloc::<i32>(WORDS)?;
+        b.launch(&b.path, "write_past_the_end", &temporary, &b.input)
+    };
+    caught(temporary, &["offset 1024 of buffer #"]);
 }
 
 #[test]
