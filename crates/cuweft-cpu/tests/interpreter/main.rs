@@ -50,7 +50,8 @@ fn words(buffer: &Allocation) -> Vec<u32> {
 
 /// Launches over a zeroed buffer with a word for each thread, and returns the words.
 fn run(kernel: &Kernel, shape: Launch<'_>) -> Result<Vec<u32>, Fault> {
-    let buffer = Allocation::new(4 * (shape.grid[0] * shape.block[0]) as usize, "`out`").unwrap();
+    let threads = shape.grid[0] * shape.block.iter().product::<u32>();
+    let buffer = Allocation::new(4 * threads as usize, "`out`").unwrap();
     kernel.launch(&Launch {
         parameters: &buffer.address().to_le_bytes(),
         ..shape

@@ -30,6 +30,18 @@ const EDGES: [i64; 20] = [
     i64::MAX - 50,
 ];
 
+const BLOCKS: [[u32; 3]; 9] = [
+    [1, 1, 1],
+    [2, 1, 1],
+    [33, 1, 1],
+    [70, 1, 1],
+    [128, 1, 1],
+    [1, 70, 1],
+    [1, 1, 40],
+    [16, 5, 1],
+    [3, 4, 5],
+];
+
 struct Writer(Rng);
 
 impl Writer {
@@ -64,7 +76,7 @@ impl Writer {
         let (b, c) = (self.operand(bits), self.operand(bits));
         let (narrow, small, wide) = (self.register(32), self.operand(32), self.register(64));
         let (p, q, r) = (self.predicate(), self.predicate(), self.predicate());
-        match self.0.u32(..16) {
+        match self.0.u32(..20) {
             0..3 => {
                 let op = self.pick(&["add", "sub", "mul.lo", "min", "max", "div", "rem"]);
                 format!("{op}.{sign}{bits} {d}, {a}, {b}")
@@ -86,18 +98,44 @@ impl Writer {
             }
             13 => format!("{}.pred {p}, {q}, {r}", self.pick(&["and", "or", "xor"])),
             14 => format!("selp.b{bits} {d}, {b}, {c}, {p}"),
+            15 => format!(
+                "mad.wide.{sign}32 {wide}, {narrow}, {small}, {}",
+                self.operand(64)
+            ),
+            16 => format!("mov.b{bits} {d}, {b}"),
+            17 => format!("mov.u32 {narrow}, %tid.{}", self.pick(&["x", "y", "z"])),
+            18 => {
+                let op = self.pick(&["add", "mul.lo", "min", "div", "rem"]);
+                let half = self.pick(&EDGES) as i16;
+                format!(
+                    "cvt.u16.u32 %h, {narrow}; {op}.{sign}16 %h, %h, {half};
+                     mul.wide.{sign}16 {narrow}, %h, -3"
+                )
+            }
             _ => format!("mad.lo.u32 {narrow}, %t, {small}, {}", self.pick(&EDGES)),
         }
     }
 
-    /// Guarded instructions and branches, and then a digest of all registers.
-    fn body(&mut self) -> String {
-        let mut body = String::new();
+    /// Guarded instructions and branches in a loop, and then a digest of all registers.
+    fn body(&mut self, [x, y, _]: [u32; 3]) -> String {
+        let mut body = format!(
+            ".reg .b16 %h; .reg .u32 %left; mov.u16 %h, 7;
+             mov.u32 %r1, %tid.y; mov.u32 %r2, %tid.z;
+             mad.lo.u32 %r1, %r2, {y}, %r1; mad.lo.u32 %t, %r1, {x}, %t;
+             mad.wide.u32 %mine, %t, 4, %out;\n"
+        );
         for n in 1..5 {
             let (step, start) = (self.pick(&[0, 1, 1, -1, 4]), self.pick(&EDGES));
             body += &format!("mad.lo.s32 %r{n}, %t, {step}, {start}; cvt.s64.s32 %rd{n}, %r{n};\n");
         }
         body += "setp.lt.u32 %p0, %t, 40; setp.eq.u32 %p1, %t, 3; setp.eq.u32 %p2, %b, 0;\n";
+        let passes = [
+            "mov.u32 %left, 0",
+            "mov.u32 %left, 2",
+            "rem.u32 %left, %t, 3",
+            "div.u32 %left, %t, 50",
+        ];
+        body += &format!("{}; again:\n", self.pick(&passes));
         for label in 0..3 {
             body += &format!("{} bra skip{label};\n", self.guard());
             for index in 0..6 {
@@ -112,6 +150,7 @@ impl Writer {
                 }
             }
         }
+        body += "setp.ne.u32 %p3, %left, 0; sub.u32 %left, %left, 1; @%p3 bra again;\n";
         body += "mov.u32 %r5, 0;\n";
         for n in 1..5 {
             body += &format!(
@@ -126,7 +165,8 @@ impl Writer {
 }
 
 /// What one thread of block 0 stores.
-fn alone(code: &Code, thread: u32) -> u32 {
+fn alone(code: &Code, [x, y, _]: [u32; 3], thread: u32) -> u32 {
+    let tid = [thread % x, thread / x % y, thread / x / y];
     let (mut registers, mut pc) = (vec![0; code.registers.len()], 0);
     loop {
         let step = &code.steps[pc];
@@ -134,7 +174,7 @@ fn alone(code: &Code, thread: u32) -> u32 {
         let value = |value: &Value| match *value {
             Value::Reg(register) => registers[register.0 as usize],
             Value::Constant(bits) => bits,
-            Value::Special(Special::Tid(0)) => thread.into(),
+            Value::Special(Special::Tid(axis)) => tid[usize::from(axis)].into(),
             Value::Special(_) | Value::Symbol(..) => 0,
         };
         match (&step.op, step.guard) {
@@ -161,11 +201,14 @@ fn alone(code: &Code, thread: u32) -> u32 {
 fn random_integer_programs_give_what_each_thread_gets_alone() {
     for seed in 0..1000 {
         let mut writer = Writer(Rng::with_seed(seed));
-        let (body, threads) = (writer.body(), writer.pick(&[2, 33, 70, 128]));
+        let block = writer.pick(&BLOCKS);
+        let (body, threads) = (writer.body(block), block.iter().product());
         let ptx = cuweft_ptx::parse(&text("", &body)).unwrap();
         let code = cuweft_ptx::decode(ptx.kernel("k").unwrap());
-        let expected: Vec<_> = (0..threads).map(|thread| alone(&code, thread)).collect();
-        let actual = run(&kernel("", &body), shape(1, threads)).unwrap();
+        let expected: Vec<_> = (0..threads)
+            .map(|thread| alone(&code, block, thread))
+            .collect();
+        let actual = run(&kernel("", &body), Launch::new([1; 3], block, &[])).unwrap();
         assert_eq!(actual, expected, "seed {seed}:\n{body}");
     }
 }
@@ -198,8 +241,8 @@ fn evenly_spaced_accesses_give_the_results_and_faults_of_single_ones() {
              bar.sync 0; {} @%p0 st.volatile.{space}.{ty} [%r2], {data};
              bar.sync 0; {} @%p0 ld.{space}.{ty} {data}, [%r2];
              mad.lo.u32 %r3, %r4, 31, %r3; st.u32 [%mine], %r3;",
-            place(&[1, 1, 2, -1]),
-            place(&[0, 1, 1, -1, -2]),
+            place(&[0, 1, 1, 1, 2, -1]),
+            place(&[0, 1, 1, 1, -1, -2, 1 << 27]),
             size = 256 * bytes,
         );
         let (kernel, plain) = (kernel("", &body), shape(1, 70));
