@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::Mode;
 use crate::error::{Error, Result};
 use crate::stream::waits_for_outside;
-use crate::{Exec, ExecOptions, Graph, Level, Stream, View};
+use crate::{Exec, ExecOptions, Graph, Level, PlanStore, Stream, View};
 use memory::{Memory, Mismatch, for_each_access};
 use prefix::{Step, Steps, Temporaries};
 pub use report::{Cause, Divergence};
@@ -47,6 +47,8 @@ impl Exec {
             stream,
             options: ExecOptions {
                 mode: Mode::Off,
+                // The plans of its many prefixes would crowd out those worth keeping.
+                plan_store: PlanStore::Off,
                 ..self.options.clone()
             },
             cause: Cause::Plan,
