@@ -112,11 +112,14 @@ impl Module {
     /// The kernel with this name. In PTX, a C++ kernel outside any namespace is found by its plain
     /// name too, unless it has overloads or several template instances.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        self.device().usable()?;
-        let mut kernels = self.0.kernels.lock();
-        if let Some(kernel) = kernels.get(name) {
+        let device = self.device();
+        device.usable()?;
+        if let Some(kernel) = self.0.kernels.lock().get(name) {
             return Ok(kernel.clone());
         }
+        // The driver loads a kernel's code when it is first asked for.
+        device.outlast_outside_waits(&Patience::default())?;
+        let mut kernels = self.0.kernels.lock();
         let symbol = self.mangled(name).unwrap_or(name);
         let kernel = match kernels.get(symbol) {
             Some(kernel) => kernel.clone(),

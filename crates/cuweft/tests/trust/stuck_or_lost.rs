@@ -105,20 +105,31 @@ fn code_is_not_loaded_behind_work_that_waits_for_a_word() -> Result<()> {
             let report = chain.instantiate(&f.device)?.explain().to_string();
             assert!(report.contains("a semaphore or a word"), "{report}");
 
-            let loads_once_released = || {
+            let release_soon = || {
                 thread::spawn(|| {
                     thread::sleep(Duration::from_millis(20));
                     IS_HELD.store(false, Ordering::SeqCst);
-                });
-                load().map(|_| assert!(!IS_HELD.load(Ordering::SeqCst)))
+                })
+            };
+            let loads_once_released = || {
+                release_soon();
+                load().inspect(|_| assert!(!IS_HELD.load(Ordering::SeqCst)))
             };
             // A refusal is not held against the next try.
             loads_once_released()?;
 
             f.stream.synchronize()?;
             IS_HELD.store(true, Ordering::SeqCst);
+            f.stream.memory_ops([wait.clone()])?;
+            let module = loads_once_released()?;
+
+            f.stream.synchronize()?;
+            IS_HELD.store(true, Ordering::SeqCst);
             f.stream.memory_ops([wait])?;
-            loads_once_released()
+            release_soon();
+            module.kernel("twice")?;
+            assert!(!IS_HELD.load(Ordering::SeqCst));
+            Ok(())
         },
     )
 }

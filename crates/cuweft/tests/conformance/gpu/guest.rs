@@ -4,7 +4,8 @@ use std::thread;
 
 use cuweft::driver::sys::CUresult;
 use cuweft::{
-    ArrayShape, CaptureMode, Device, DeviceError, Error, Level, Ops, Result, Sampling, Updated,
+    ArrayShape, CaptureMode, Comparison, Device, DeviceError, Error, Level, MemoryOp, Ops, Result,
+    Sampling, Updated,
 };
 
 use super::{driver, gpu_only, raw_add};
@@ -132,6 +133,26 @@ fn large_buffers_go_back_to_the_system_when_dropped_and_are_swapped_in_place() -
             Err(Some(CUresult::CUDA_ERROR_NOT_FOUND))
         );
         Ok(())
+    })
+}
+
+/// The wait would refuse other tests' loads too, so it runs in a process of its own.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_load_behind_a_wait_for_a_word_is_refused_and_works_once_that_is_written() -> Result<()> {
+    crate::process::in_own_process_with(&[], || {
+        let f = Fixture::on(&Device::best()?, Level::None)?;
+        let (word, other) = (f.ints(&[0])?.as_bytes(), f.device.stream()?);
+        let load = || f.device.load_ptx(include_str!("../../kernels/reports.ptx"));
+        f.stream.memory_ops([MemoryOp::Wait {
+            word: word.clone(),
+            comparison: Comparison::Equal,
+            value: 1,
+        }])?;
+        refused(load(), &["waits for a semaphore or a word"]);
+        other.memory_ops([MemoryOp::Write { word, value: 1 }])?;
+        load()?;
+        f.stream.synchronize()
     })
 }
 
