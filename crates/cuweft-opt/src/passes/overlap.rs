@@ -5,7 +5,7 @@
 //! all before it have ended, so a programmatic edge orders memory as a full one does. A predecessor
 //! that is left as it was lets it start when its last block leaves, which still saves part of the edge.
 
-use cuweft_ir::{EdgeKind, Op};
+use cuweft_ir::{EdgeKind, NodeId, Op};
 
 use super::coarsen;
 use crate::Pass;
@@ -64,12 +64,13 @@ fn can_overlap(task: &Task, survey: &Survey<'_>) -> bool {
 
 /// Whether it is a kernel, of which all is known but perhaps its code.
 fn can_lead(task: &Task, survey: &Survey<'_>) -> bool {
+    let is_kernel = |node: NodeId| matches!(survey.written[node].op, Op::Kernel(_));
     match task {
-        Task::Stage(_) => true,
-        Task::Kept(node) => matches!(
-            (&survey.roles[node.index()], &survey.written[*node].op),
-            (Role::Unit(_), Op::Kernel(_))
-        ),
+        // A lone copy or fill may be lowered as it was written.
+        Task::Stage(stage) => {
+            stage.members().count() > 1 || is_kernel(stage.lanes[0].members[0].node)
+        }
+        Task::Kept(node) => matches!(survey.roles[node.index()], Role::Unit(_)) && is_kernel(*node),
         Task::Join | Task::Conditional(..) | Task::Resident(..) => false,
     }
 }

@@ -8,6 +8,7 @@ mod passes;
 #[path = "../conformance/process.rs"]
 mod process;
 mod random;
+mod random_program;
 mod stored;
 mod toolkit;
 mod updates;

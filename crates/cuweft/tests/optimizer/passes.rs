@@ -306,6 +306,23 @@ fn kernels_overlap_only_from_hopper_on() -> Result<()> {
 }
 
 #[test]
+fn a_kernel_does_not_overlap_a_transfer_that_stays_one() -> Result<()> {
+    // As a kernel, it would fill more than half of a GPU.
+    const LEN: usize = 200_000;
+    for is_fill in [true, false] {
+        let f = Fixture::new()?;
+        let (x, y, out) = (f.noise(LEN)?, f.noise(LEN)?, f.noise(256)?);
+        match is_fill {
+            true => f.fill(&x, 2.0)?,
+            false => f.copy(&x, &y)?,
+        };
+        f.map("rotated", &out, &x.slice(LEN - 256..)?, &out)?;
+        assert_planned(&f.checked(&ExecOptions::default())?, 2);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_huge_grid_of_brief_blocks_gets_fewer() -> Result<()> {
     let f = Fixture::new()?;
     let (x, out) = (f.noise(500_000)?, f.noise(500_000)?);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use cuweft::{ExecOptions, Ops, Shape};
 
 use crate::fixture::{Fixture, Operands, PTX, assert_planned, device, fusing};
-use crate::random::Program;
+use crate::random_program::Program;
 
 fn run(tool: &str, arguments: &[&str]) -> Result<String> {
     let program = std::env::var_os("CUDA_HOME").map_or(tool.into(), |home| {
