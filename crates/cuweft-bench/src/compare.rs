@@ -107,7 +107,11 @@ impl Bench {
         }
         let (first, identical_at_first) = outputs(&ways, &runners)?;
         (workload.check)(&first)?;
-        let timings = interleave(&mut runners, &workload.inputs, self.budget)?;
+        // Only against a baseline is there a verdict for noise to spoil.
+        let longest = self
+            .budget
+            .saturating_mul(if self.gpu.is_some() { 40 } else { 1 });
+        let timings = interleave(&mut runners, &workload.inputs, self.budget, longest)?;
         let (_, identical_at_last) = outputs(&ways, &runners)?;
 
         let exec = &optimized.exec;

@@ -108,7 +108,12 @@ pub(crate) fn print(bench: &Bench, passes: usize) -> Result<()> {
 
     let mut runners: Vec<&mut dyn Runner> =
         forms.iter_mut().map(|form| &mut *form.1 as _).collect();
-    let timings = interleave(&mut runners, &|_| Inputs::default(), bench.budget)?;
+    let timings = interleave(
+        &mut runners,
+        &|_| Inputs::default(),
+        bench.budget,
+        bench.budget,
+    )?;
     let titles = [
         "Form                                     ",
         "   Time, µs",

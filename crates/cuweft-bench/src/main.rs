@@ -84,7 +84,7 @@ struct Options {
     /// With --plan, write the generated PTX into this folder
     #[arg(long, value_name = "FOLDER", requires = "plan")]
     save_ptx: Option<PathBuf>,
-    /// About how long to time each case
+    /// About how long to time each case. On a GPU, a noisy one may take 40 times as long
     #[arg(long, default_value = "0.15", value_parser = seconds)]
     seconds: Duration,
     /// Print a JSON list with an object for each case

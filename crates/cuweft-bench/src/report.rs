@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::compare::{Bench, Comparison, Way};
+use crate::measure::tolerance_us;
 use crate::table::{Table, figure, optional, with_spread};
 use crate::workloads::{Case, HEADLINE, Sizes};
 
@@ -142,7 +143,7 @@ pub(crate) fn print_summary(rows: &[Row]) {
 }
 
 fn is_slower(time_us: f64, baseline_us: f64) -> bool {
-    time_us > baseline_us + (0.02 * baseline_us).max(1.0)
+    time_us > baseline_us + tolerance_us(baseline_us)
 }
 
 fn geometric_mean(values: Vec<f64>) -> Option<f64> {
