@@ -61,6 +61,8 @@ unpack() {
 # Runs the test binaries that match $1, under the command that follows it if there is one.
 run_tests() {
     local archive binary
+    # Poisoned on release, host memory that the driver goes on using causes a crash at once.
+    local -x GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=165
     # shellcheck disable=SC2231 # $1 is a pattern.
     for archive in "$bundle"/$1.gz; do
         binary=$(unpack "$archive")

@@ -108,7 +108,7 @@ impl Queue {
     }
 
     /// Work in another's capture would not run now, and could run later, when its memory is gone.
-    fn check_not_captured(&self, driver: &Driver) -> Result<()> {
+    pub(crate) fn check_not_captured(&self, driver: &Driver) -> Result<()> {
         // SAFETY: its owner keeps the stream.
         if self.owner.is_some() && unsafe { is_capturing(driver, self.raw()) }? {
             let why = "other code is capturing on this stream, so cuweft cannot submit to it";

@@ -13,8 +13,7 @@ use cuweft_ir::{Buffer, MemoryKind, Placed, Storage};
 
 use crate::Queue;
 use crate::context::Context;
-use crate::graph::{Node, OwnedExec, OwnedGraph};
-use crate::memory::free_node_memory;
+use crate::graph::{Node, OwnedExec, OwnedGraph, Release};
 
 /// The name of every buffer that holds a capture's addresses.
 pub const HELD_TEMPORARIES: &str = "temporaries of captured calls";
@@ -24,8 +23,7 @@ const GAP_BYTES: u64 = 2 << 20;
 const MOST_DETOURS: usize = 1024;
 
 struct Held {
-    context: &'static Context,
-    address: u64,
+    release: Release,
     _exec: OwnedExec,
     _graph: OwnedGraph,
 }
@@ -96,8 +94,7 @@ fn allocate(mut graph: OwnedGraph, range: &Range<u64>, queue: &Queue) -> Result<
     // SAFETY: the graph only allocates.
     unsafe { context.enter()?.cuGraphLaunch(exec.raw(), queue.raw()) }?;
     let held = Held {
-        context,
-        address,
+        release: Release::new(context, address),
         _exec: exec,
         _graph: graph,
     };
@@ -118,7 +115,7 @@ fn allocate(mut graph: OwnedGraph, range: &Range<u64>, queue: &Queue) -> Result<
 
 impl Memory for Held {
     fn address(&self) -> u64 {
-        self.address
+        self.release.address
     }
 
     fn host_pointer(&self) -> Option<NonNull<u8>> {
@@ -129,7 +126,7 @@ impl Memory for Held {
 impl Drop for Held {
     fn drop(&mut self) {
         // SAFETY: no work uses the memory.
-        unsafe { free_node_memory(self.context, self.address) };
+        unsafe { self.release.now() };
     }
 }
 

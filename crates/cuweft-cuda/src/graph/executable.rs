@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cuweft_backend::{self as backend, Error, ExecFlags, Memory, Result, native};
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{Addresses, Buffer, NodeId, Op};
+use rustc_hash::FxHashMap;
 
 use super::fills::FillState;
 use super::lower::GraphBuffer;
-use super::{LoweredGraph, Node, OwnedExec};
+use super::{LoweredGraph, Node, OwnedExec, Release};
 use crate::Queue;
-use crate::context::Context;
 use crate::driver::sys::{
     CUDA_GRAPH_INSTANTIATE_PARAMS, CUgraphExec, CUgraphInstantiate_flags as Flag,
     CUgraphInstantiateResult as Verdict, CUgraphNode,
 };
 use crate::error::reword;
-use crate::memory::{Allocation, free_node_memory};
+use crate::memory::Allocation;
 
 /// An executable with the graph that it came from, whose nodes every update names.
 pub struct Executable {
@@ -26,6 +26,8 @@ pub struct Executable {
     source: LoweredGraph,
     /// How many host calls there may be before those that updates replaced are looked for.
     sweep_at: usize,
+    /// What frees each output of a memory node, by its address.
+    releases: FxHashMap<u64, Arc<Release>>,
 }
 
 impl Executable {
@@ -55,6 +57,7 @@ impl Executable {
             exec,
             sweep_at: 2 * source.host_calls.len(),
             source,
+            releases: FxHashMap::default(),
         };
         for (id, _) in plan
             .lone_nodes()
@@ -162,9 +165,9 @@ impl backend::Executable for Executable {
         Ok(match &self.source.buffers[&buffer.id()] {
             &GraphBuffer::Node(address) => {
                 let context = self.exec.context.of(Some(buffer.device))?;
+                let new = || Arc::new(Release::new(context, address));
                 Box::new(NodeOutput {
-                    context,
-                    address,
+                    release: Arc::clone(self.releases.entry(address).or_insert_with(new)),
                     is_freed: AtomicBool::new(false),
                 })
             }
@@ -202,14 +205,13 @@ impl backend::Executable for Executable {
 
 /// What one launch of a memory node allocated. It outlives the executable until it is freed.
 struct NodeOutput {
-    context: &'static Context,
-    address: u64,
+    release: Arc<Release>,
     is_freed: AtomicBool,
 }
 
 impl Memory for NodeOutput {
     fn address(&self) -> u64 {
-        self.address
+        self.release.address
     }
 
     fn host_pointer(&self) -> Option<NonNull<u8>> {
@@ -219,11 +221,12 @@ impl Memory for NodeOutput {
     unsafe fn free_after(&self, queue: &dyn backend::Queue) -> Result<()> {
         let queue = Queue::of(queue);
         let driver = queue.context.enter()?;
+        queue.check_not_captured(&driver)?;
         if self.is_freed.swap(true, Ordering::Relaxed) {
             return Ok(());
         }
         // SAFETY: the memory is still this launch's, and the caller has ordered its users.
-        let freed = unsafe { driver.cuMemFreeAsync(self.address, queue.raw()) };
+        let freed = unsafe { self.release.after(&driver, queue.raw()) };
         Ok(freed.inspect_err(|_| self.is_freed.store(false, Ordering::Relaxed))?)
     }
 }
@@ -232,7 +235,7 @@ impl Drop for NodeOutput {
     fn drop(&mut self) {
         if !*self.is_freed.get_mut() {
             // SAFETY: the memory is still this launch's, and no work uses it.
-            unsafe { free_node_memory(self.context, self.address) };
+            unsafe { self.release.now() };
         }
     }
 }

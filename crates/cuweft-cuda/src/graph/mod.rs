@@ -6,6 +6,7 @@ mod lanes;
 mod loops;
 mod lower;
 mod node;
+mod release;
 
 use std::ptr;
 
@@ -21,6 +22,7 @@ use crate::driver::{Driver, output};
 pub use executable::Executable;
 pub use lower::LoweredGraph;
 pub(crate) use node::{Node, edge_kind};
+pub(crate) use release::Release;
 
 /// A top-level graph of the driver's, destroyed on drop.
 pub(crate) struct OwnedGraph {

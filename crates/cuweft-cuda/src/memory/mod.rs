@@ -35,8 +35,8 @@ const LEAST_MAPPED_BYTES: u64 = 8 << 20;
 
 /// What one device allocates with.
 pub(crate) struct Heap {
-    /// Carries zeroing, and the host's reads and writes, apart from the user's work.
-    stream: Handle<CUstream_st>,
+    /// Carries zeroing, frees, and the host's reads and writes, apart from the user's work.
+    pub(crate) stream: Handle<CUstream_st>,
     pub(crate) leftovers: Leftovers,
 }
 
@@ -88,20 +88,6 @@ fn run_aside(
         std::thread::yield_now();
     }
     Ok(waited?)
-}
-
-/// Frees what a memory node allocated, so that the node can run again on any stream.
-///
-/// # Safety
-/// It has not been freed, and no work uses it.
-pub(crate) unsafe fn free_node_memory(context: &Context, address: u64) {
-    let stream = context.heap.stream.0;
-    // SAFETY: the caller's promise. `cuMemFree` would do too, but compute-sanitizer misses it, and
-    // then finds faults in the next allocation at that address.
-    context.destroy(|driver| unsafe {
-        driver.cuMemFreeAsync(address, stream)?;
-        driver.cuStreamSynchronize(stream)
-    });
 }
 
 /// Linear memory. Under unified addressing, the host finds pinned and managed memory at its device

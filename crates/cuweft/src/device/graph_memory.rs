@@ -66,8 +66,7 @@ impl Device {
     /// long as its executable lives.
     pub fn trim_graph_memory(&self) -> Result<()> {
         let backend = self.backend()?;
-        (self.timelines().iter()).try_for_each(|timeline| timeline.release_finished())?;
-        crate::ordering::forget_finished_pointer_users();
+        self.release_finished()?;
         Ok(backend.trim_graph_memory()?)
     }
 

@@ -162,6 +162,13 @@ impl Device {
         (self.0.timelines.lock().iter().filter_map(Weak::upgrade)).collect()
     }
 
+    /// Has its streams let go of what only finished work holds.
+    pub(crate) fn release_finished(&self) -> Result<()> {
+        (self.timelines().iter()).try_for_each(|timeline| timeline.release_finished())?;
+        crate::ordering::forget_finished_pointer_users();
+        Ok(())
+    }
+
     /// Allocates. Memory that only finished work still holds is released before giving up.
     pub(crate) fn allocate(
         &self,
@@ -173,7 +180,7 @@ impl Device {
         let attempt = || Ok(self.backend()?.allocate(bytes, kind, purpose, name)?);
         match attempt() {
             Err(Error::Device(backend::Error::OutOfMemory(_))) => {
-                (self.timelines().iter()).try_for_each(|timeline| timeline.release_finished())?;
+                self.release_finished()?;
                 attempt()
             }
             other => other,

@@ -56,7 +56,7 @@ impl SharedArena {
             block.turns.wait_for_users()?;
             if Arc::strong_count(block) > 1 {
                 // Earlier turns are over too, but their streams hold it until they are asked.
-                self.device.trim_graph_memory()?;
+                self.device.release_finished()?;
             }
         }
         state.block = None;

@@ -7,7 +7,7 @@ use std::thread;
 use cuweft::{Buffer, Device, Graph, Level, Node, Ops, Param, Result, View};
 use fastrand::Rng;
 
-use crate::fixture::{Counter, Fixture};
+use crate::fixture::{Counter, Fixture, refused};
 
 const THREADS: u64 = 16;
 
@@ -132,6 +132,61 @@ fn contend(rounds: usize) -> Result<()> {
         commons.closures_made.get()
     );
     Ok(())
+}
+
+/// Makes an output, and ends it in one of the ways there are.
+fn use_an_output(f: &Fixture, random: &mut Rng) -> Result<()> {
+    let (value, (graph, path)) = (random.i32(..), f.graph());
+    let made = path.alloc_filled(3, value)?;
+    let mut exec = f.run(&graph)?;
+    f.launch(&mut exec)?;
+    let output = exec.take_output(&made)?;
+    let _kept = random.bool().then_some(exec);
+    assert_eq!(output.read()?, [value; 3]);
+    match random.u8(..3) {
+        0 => drop(output),
+        1 => drop(f.stream.free(output)?),
+        _ => {
+            let (second, path) = f.graph();
+            path.free(output)?;
+            f.run(&second)?;
+        }
+    }
+    Ok(())
+}
+
+fn trim_among_outputs(rounds: usize) -> Result<()> {
+    let device = Device::best()?;
+    let work = |seed| {
+        let (f, mut random) = (Fixture::on(&device, Level::None)?, Rng::with_seed(seed));
+        (0..rounds).try_for_each(|_| match random.u8(..8) {
+            0 => device.trim_graph_memory(),
+            1 if device.is_gpu() => {
+                // Running out of memory disturbs the driver as a trim does.
+                refused(device.buffer::<u8>(1 << 42), &["OUT_OF_MEMORY"]);
+                Ok(())
+            }
+            2 => (device.graph_memory()).and(device.reset_graph_memory_peaks()),
+            _ => use_an_output(&f, &mut random),
+        })
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS)
+            .map(|seed| scope.spawn(move || work(seed)))
+            .collect();
+        (threads.into_iter()).try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
+#[test]
+fn outputs_stay_whole_while_other_threads_trim_or_run_out_of_memory() -> Result<()> {
+    trim_among_outputs(100)
+}
+
+#[test]
+#[ignore = "takes long"]
+fn full_trimming_among_outputs() -> Result<()> {
+    trim_among_outputs(2000)
 }
 
 #[test]

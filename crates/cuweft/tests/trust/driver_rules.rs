@@ -156,6 +156,43 @@ fn no_capture_begins_between_asking_whether_a_stream_captures_and_querying_it() 
 }
 
 #[test]
+fn an_output_is_freed_by_a_node_unless_that_fails() -> Result<()> {
+    thread_local!(static FREES: RefCell<Vec<&'static str>> = const { RefCell::new(Vec::new()) });
+    extern "C" fn launch(_: CUgraphExec, _: CUstream) -> CUresult {
+        FREES.with_borrow_mut(|frees| frees.push("by a node"));
+        OK
+    }
+    extern "C" fn free(_: u64, _: CUstream) -> CUresult {
+        FREES.with_borrow_mut(|frees| frees.push("directly"));
+        OK
+    }
+    let trial = |f: &Fixture, fault| {
+        let (graph, path) = f.graph();
+        let made = path.alloc_filled(1, 0)?;
+        let output = f.run(&graph)?.take_output(&made)?;
+        FREES.take();
+        let (_, struck) = with_fault(fault, || drop(output));
+        let way = match struck {
+            None | Some("cuGraphDestroy" | "cuGraphExecDestroy" | "cuStreamSynchronize") => {
+                "by a node"
+            }
+            Some(_) => "directly",
+        };
+        assert_eq!(FREES.take(), [way], "{struck:?}");
+        // A drop leaves its failure for the next wait.
+        let _ = f.stream.synchronize();
+        Ok(struck)
+    };
+    let edit = |table: &mut Table| {
+        table.cuGraphLaunch = Some(launch);
+        table.cuMemFreeAsync = Some(free);
+    };
+    pretending(edit, |f| {
+        with_each_fault("cuGraphInstantiateWithParams", |fault| trial(f, fault))
+    })
+}
+
+#[test]
 fn foreign_calls_that_would_wait_for_themselves_are_refused() -> Result<()> {
     pretending(
         |_| (),
