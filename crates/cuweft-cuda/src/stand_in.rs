@@ -437,8 +437,8 @@ fn a_missing_gpu_is_named() {
 
 type MakeOp = fn(&Builder) -> Op;
 
-/// Whether lowering adds a node to a loop whose body has these ops, each after the places listed.
-fn gets_a_node_in_front(body: &[(MakeOp, &[usize])]) -> bool {
+/// How many nodes lowering adds to a loop whose body has these ops, each after the places listed.
+fn padding(body: &[(MakeOp, &[usize])]) -> usize {
     let mut builder = Builder::new().conditional(ConditionalKind::While, 1);
     let inner = builder.graph.bodies().last().unwrap();
     let mut ids = Vec::new();
@@ -449,27 +449,20 @@ fn gets_a_node_in_front(body: &[(MakeOp, &[usize])]) -> bool {
     }
     ADDED.take();
     builder.instantiate(ExecFlags::default()).unwrap();
-    ADDED.take().len() > 1 + body.len()
+    ADDED.take().len() - 1 - body.len()
 }
 
 #[test]
-fn a_loop_gets_a_node_in_front_if_one_node_could_be_a_whole_pass() {
+fn a_loop_is_padded_if_one_node_could_be_a_whole_pass() {
     let kernel = |builder: &Builder| builder.launch(1, ir::Attributes::default());
     let idle = |builder: &Builder| builder.launch(0, ir::Attributes::default());
     let empty = |_: &Builder| Op::Empty;
-    assert!(gets_a_node_in_front(&[(kernel, &[])]));
-    assert!(gets_a_node_in_front(&[(kernel, &[]), (idle, &[0])]));
-    assert!(gets_a_node_in_front(&[
-        (kernel, &[]),
-        (kernel, &[0]),
-        (kernel, &[])
-    ]));
-    assert!(!gets_a_node_in_front(&[(empty, &[])]));
-    assert!(!gets_a_node_in_front(&[
-        (kernel, &[]),
-        (empty, &[0]),
-        (kernel, &[1])
-    ]));
+    assert_eq!(padding(&[(kernel, &[])]), 1);
+    assert_eq!(padding(&[(kernel, &[]), (kernel, &[])]), 1);
+    assert_eq!(padding(&[(kernel, &[]), (idle, &[0])]), 2);
+    assert_eq!(padding(&[(kernel, &[]), (kernel, &[0]), (kernel, &[])]), 2);
+    assert_eq!(padding(&[(empty, &[])]), 0);
+    assert_eq!(padding(&[(kernel, &[]), (empty, &[0]), (kernel, &[1])]), 0);
 }
 
 #[test]
@@ -485,7 +478,7 @@ fn the_first_two_kernels_of_a_loop_are_disabled_only_by_instantiating() {
         builder.graph.node_mut(ids[0]).enabled = is_first_enabled;
         ADDED.take();
         let mut executable = builder.instantiate(ExecFlags::default()).unwrap();
-        let has_lead = ADDED.take().len() == 5;
+        let has_lead = ADDED.take().len() == 6;
         let disable = |&id| executable.set_enabled(id, false).is_ok();
         let in_place: Vec<_> = ids.iter().map(disable).collect();
         assert_eq!(has_lead, !is_first_enabled);

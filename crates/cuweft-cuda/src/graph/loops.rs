@@ -4,6 +4,9 @@
 //! of the body, it starts itself while it is still running, and the GPU faults (Xid 13,
 //! `INVALIDATE_ACTIVE_QMD`) as soon as other work delays its end. A kernel before or after the node
 //! prevents that, but not while it is disabled. Other bodies get a node in front.
+//!
+//! While another process shares the GPU, that is not enough for a body with a disabled node or a
+//! conditional. Those that have or may get one also end with a node.
 
 use cuweft_ir::verify::Verified;
 use cuweft_ir::{Binding, BodyId, Node, NodeId, Op};
@@ -35,6 +38,12 @@ pub(super) fn spacers(plan: &Verified, body: BodyId) -> Option<Vec<NodeId>> {
     };
     let spacer = |id| before.get(id).or(after.get(id)).copied();
     nodes.iter().filter(starts).map(spacer).collect()
+}
+
+/// Whether a body that gets a node in front needs one behind as well.
+pub(super) fn needs_tail(plan: &Verified, body: BodyId) -> bool {
+    (plan.order().nodes_in(body).iter())
+        .any(|&id| matches!(plan[id].op, Op::Conditional(_)) || !plan.inputs(id).is_empty())
 }
 
 /// A kernel whose grid follows a parameter is disabled whenever that makes it empty.

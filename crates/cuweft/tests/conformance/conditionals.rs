@@ -310,26 +310,32 @@ fn unordered_conditionals_run_launch_after_launch() -> Result<()> {
     })
 }
 
-/// Handed to driver 580 as written, each of these faults. Writes to host memory beside them delay the
-/// end of their kernels the most.
+/// Handed to driver 580 as written, the first seven fault; the last two are just long enough not to.
+/// Writes to host memory beside them delay the end of their kernels the most. Some fault only while
+/// another process uses the GPU, so run several copies of this test at once after a change.
 #[test]
 fn loops_with_the_shortest_bodies_run_beside_other_kernels() -> Result<()> {
     check(|f| {
         let (other, noise) = (f.device.stream()?, f.device.pinned_buffer::<i32>(1 << 16)?);
         let threads = Shape::linear(if f.device.is_gpu() { noise.len() } else { 256 }, 256);
         let (large, copied) = (f.device.buffer::<u8>(1 << 17)?, f.ints(&[0, 0])?);
-        for form in 0..7 {
+        for form in 0..9 {
+            println!("form {form}");
             let ((graph, path), left, beside) = (f.graph(), f.ints(&[0])?, f.ints(&[0])?);
             let again = graph.condition(Some(1))?;
             let count_down = || f.single("count_down", (&again, &left));
             let mut switched_off = None;
             path.fill(&left, 200)?;
             path.while_nonzero(&again, |body| {
+                if form >= 7 {
+                    f.add(body, &beside, 1)?;
+                    f.add(body, &beside, 1)?;
+                }
                 match form {
                     0 => {}
                     1 => drop(body.push(NodeParams::Empty)?),
                     2 => drop(f.add(&body.fork(), &beside, 1)?),
-                    3 => {
+                    3 | 7 => {
                         let always = graph.condition(Some(1))?;
                         return body.if_nonzero(&always, |inner| inner.push(count_down()?));
                     }

@@ -80,6 +80,19 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    /// The driver's nodes that stand for these, each once.
+    fn lowered_as(&self, ids: impl Iterator<Item = NodeId>) -> Vec<CUgraphNode> {
+        let mut nodes = Vec::new();
+        for id in ids {
+            let own = [self.lowered.nodes[id.index()].0];
+            let stand_ins = (self.bypassed.as_ref()).and_then(|bypassed| bypassed.get(&id));
+            nodes.extend_from_slice(stand_ins.map_or(&own, |inputs| inputs));
+        }
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
     fn gather_inputs(&mut self, id: NodeId) {
         let (plan, nodes) = (self.plan, &self.lowered.nodes);
         let inputs = plan.inputs(id);
@@ -88,13 +101,8 @@ impl Lowering<'_> {
         if let Some(bypassed) = &self.bypassed
             && inputs.iter().any(|edge| bypassed.contains_key(&edge.from))
         {
-            for edge in inputs {
-                let own = [nodes[edge.from.index()].0];
-                self.inputs
-                    .extend_from_slice(bypassed.get(&edge.from).map_or(&own, |inputs| inputs));
-            }
-            self.inputs.sort_unstable();
-            return self.inputs.dedup();
+            self.inputs = self.lowered_as(inputs.iter().map(|edge| edge.from));
+            return;
         }
         self.inputs
             .extend(inputs.iter().map(|edge| nodes[edge.from.index()].0));
@@ -266,20 +274,32 @@ impl Lowering<'_> {
         Ok(handle)
     }
 
-    /// Adds a first node to a loop's body, if [it needs one](loops).
-    fn lead_of_loop(
-        &mut self,
-        body: BodyId,
-        graph: CUgraph,
-        context: &'static Context,
-    ) -> Result<Option<CUgraphNode>> {
+    /// Lowers a loop's body, with the nodes around it that [it needs](loops).
+    fn loop_body(&mut self, body: BodyId, graph: CUgraph, context: &'static Context) -> Result<()> {
         if let Some(spacers) = loops::spacers(self.plan, body) {
             self.lowered.spacers.extend(spacers);
-            return Ok(None);
+            return self.body(body, graph, None);
         }
+        let lead = self.pad(graph, &[], context)?;
+        self.body(body, graph, Some(lead))?;
+        if loops::needs_tail(self.plan, body) {
+            let nodes = self.plan.order().nodes_in(body).iter();
+            let ends = nodes.filter(|&&id| self.plan.outputs(id).is_empty());
+            self.pad(graph, &self.lowered_as(ends.copied()), context)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a node that runs and has no effect.
+    fn pad(
+        &mut self,
+        graph: CUgraph,
+        inputs: &[CUgraphNode],
+        context: &'static Context,
+    ) -> Result<CUgraphNode> {
         let mut work = self.lowered.fills.without_effect(context)?;
-        // SAFETY: the body is being built here, and the description is fresh.
-        unsafe { add_node(self.driver, graph, &[], &[], &mut work.0) }.map(Some)
+        // SAFETY: the graph is being built here, the inputs are its nodes, and the description is fresh.
+        unsafe { add_node(self.driver, graph, inputs, &[], &mut work.0) }
     }
 
     fn conditional(&mut self, conditional: &Conditional, graph: CUgraph) -> Result<CUgraphNode> {
@@ -316,11 +336,10 @@ impl Lowering<'_> {
         for (index, &body) in bodies.iter().enumerate() {
             // SAFETY: the node owns a list with a graph for each body.
             let inner = unsafe { *description.bodies().add(index) };
-            let lead = match kind {
-                ConditionalKind::While => self.lead_of_loop(body, inner, context)?,
-                ConditionalKind::If | ConditionalKind::Switch => None,
-            };
-            self.body(body, inner, lead)?;
+            match kind {
+                ConditionalKind::While => self.loop_body(body, inner, context)?,
+                ConditionalKind::If | ConditionalKind::Switch => self.body(body, inner, None)?,
+            }
         }
         Ok(node)
     }
