@@ -159,14 +159,14 @@ fn trim_among_outputs(rounds: usize) -> Result<()> {
     let device = Device::best()?;
     let work = |seed| {
         let (f, mut random) = (Fixture::on(&device, Level::None)?, Rng::with_seed(seed));
-        (0..rounds).try_for_each(|_| match random.u8(..8) {
-            0 => device.trim_graph_memory(),
-            1 if device.is_gpu() => {
-                // Running out of memory disturbs the driver as a trim does.
+        (0..rounds).try_for_each(|_| match random.u8(..128) {
+            0 if device.is_gpu() => {
+                // Running out of memory disturbs the driver as a trim does, and takes far longer.
                 refused(device.buffer::<u8>(1 << 42), &["OUT_OF_MEMORY"]);
                 Ok(())
             }
-            2 => (device.graph_memory()).and(device.reset_graph_memory_peaks()),
+            1..16 => device.trim_graph_memory(),
+            16..32 => (device.graph_memory()).and(device.reset_graph_memory_peaks()),
             _ => use_an_output(&f, &mut random),
         })
     };

@@ -119,7 +119,7 @@ fn intercept(name: &'static str, call: &dyn Fn() -> CUresult) -> CUresult {
     });
     let failure = failure_of(name);
     // Nobody could mend a refusal to destroy, so such a call does its work and then reports one.
-    let ends_something = matches!(change, Some((_, -1))) || name == "cuMemFreeAsync";
+    let ends_something = matches!(change, Some((_, -1)));
     if let Some(code) = failure.filter(|_| !ends_something) {
         return code;
     }
