@@ -39,7 +39,8 @@ impl Release {
         stream: CUstream,
     ) -> Result<(), driver::Error> {
         // SAFETY: the caller's promise. A graph takes memory of its own, and freeing must work when
-        // there is none left.
+        // there is none left. `cuMemFree` would not do: compute-sanitizer misses it, and then finds
+        // faults in the next allocation at that address.
         unsafe {
             (self.launch(driver, stream)).or_else(|_| driver.cuMemFreeAsync(self.address, stream))
         }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use cuweft_ir::dot::{Detail, Dot};
 use cuweft_ir::{BodyId, NodeName};
-use cuweft_opt::{Analysis, Options};
-use cuweft_opt::{Level, PlanFor};
+use cuweft_opt::{Analysis, Level, Options, PlanFor};
 
 use super::expand::expand;
 use super::program::Program;

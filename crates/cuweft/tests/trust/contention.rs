@@ -98,6 +98,17 @@ fn round(commons: &Commons, random: &mut Rng) -> Result<i32> {
     Ok(launches)
 }
 
+/// Runs `work` on all the threads at once, each with dice of its own.
+fn on_each_thread<T: Send>(work: impl Fn(&mut Rng) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let work = &work;
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS)
+            .map(|seed| scope.spawn(move || work(&mut Rng::with_seed(seed))))
+            .collect();
+        (threads.into_iter().map(|thread| thread.join().unwrap())).collect()
+    })
+}
+
 fn contend(rounds: usize) -> Result<()> {
     let device = crate::fixture::planning::as_for_a_gpu(Device::best()?)?;
     let commons = Commons {
@@ -108,21 +119,8 @@ fn contend(rounds: usize) -> Result<()> {
         closures_made: Counter::default(),
         closures_dropped: Counter::default(),
     };
-    let launches: i32 = thread::scope(|scope| {
-        let work = |seed| {
-            let mut random = Rng::with_seed(seed);
-            (0..rounds)
-                .map(|_| round(&commons, &mut random))
-                .sum::<Result<i32>>()
-        };
-        let threads: Vec<_> = (0..THREADS)
-            .map(|seed| scope.spawn(move || work(seed)))
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .sum::<Result<_>>()
-    })?;
+    let work = |random: &mut Rng| (0..rounds).map(|_| round(&commons, random)).sum();
+    let launches: i32 = on_each_thread::<i32>(work)?.iter().sum();
     assert_eq!(commons.launches.read()?, [launches]);
     drop(commons.litter);
     commons.device.synchronize()?;
@@ -157,8 +155,8 @@ fn use_an_output(f: &Fixture, random: &mut Rng) -> Result<()> {
 
 fn trim_among_outputs(rounds: usize) -> Result<()> {
     let device = Device::best()?;
-    let work = |seed| {
-        let (f, mut random) = (Fixture::on(&device, Level::None)?, Rng::with_seed(seed));
+    let work = |random: &mut Rng| {
+        let f = Fixture::on(&device, Level::None)?;
         (0..rounds).try_for_each(|_| match random.u8(..128) {
             0 if device.is_gpu() => {
                 // Running out of memory disturbs the driver as a trim does, and takes far longer.
@@ -167,15 +165,10 @@ fn trim_among_outputs(rounds: usize) -> Result<()> {
             }
             1..16 => device.trim_graph_memory(),
             16..32 => (device.graph_memory()).and(device.reset_graph_memory_peaks()),
-            _ => use_an_output(&f, &mut random),
+            _ => use_an_output(&f, random),
         })
     };
-    thread::scope(|scope| {
-        let threads: Vec<_> = (0..THREADS)
-            .map(|seed| scope.spawn(move || work(seed)))
-            .collect();
-        (threads.into_iter()).try_for_each(|thread| thread.join().unwrap())
-    })
+    on_each_thread(work).map(drop)
 }
 
 #[test]

@@ -107,6 +107,10 @@ fn nothing_is_submitted_into_the_capture_of_a_shared_stream() -> Result<()> {
             // SAFETY: the pretended driver looks at no handle.
             let shared = unsafe { f.device.stream_from_raw(f.stream.raw()?, ()) }?;
             refused(shared.host(|| ()), &["other code is capturing"]);
+            let (graph, path) = f.graph();
+            let made = path.alloc_filled(1, 0)?;
+            let output = f.run(&graph)?.take_output(&made)?;
+            refused(shared.free(output), &["other code is capturing"]);
             Ok(())
         },
     )
